@@ -1,0 +1,112 @@
+// tile.h for CUDA: 16-bit operands go to the tensor cores, float32 ones through shuffles.
+#pragma once
+
+#include "base.h"
+
+namespace kv {
+
+METAL_FUNC int tile_row(int lane) {
+  return lane >> 2;
+}
+
+METAL_FUNC int tile_quad(int lane) {
+  return lane & 3;
+}
+
+METAL_FUNC ushort row_bit(int bit) {
+  return ushort(4 << bit);
+}
+
+template <typename E>
+struct Pair {
+  uint bits;
+};
+
+template <>
+struct Pair<float> {
+  float first;
+  float second;
+};
+
+template <typename E>
+METAL_FUNC Pair<E> pair_of_floats(float first, float second) {
+  if constexpr (sizeof(E) == 4) {
+    return {first, second};
+  } else if constexpr (cuda::std::is_same_v<E, half>) {
+    return {as_type<uint>(__floats2half2_rn(first, second))};
+  } else {
+    return {as_type<uint>(__floats2bfloat162_rn(first, second))};
+  }
+}
+
+template <typename E>
+METAL_FUNC Pair<E> pair_of_halves(uint first, uint second, int which) {
+  return {__byte_perm(first, second, which ? 0x7632 : 0x5410)};
+}
+
+template <typename E>
+METAL_FUNC Pair<E> pair_of_word(uint word) {
+  return {word};
+}
+
+// The tensor cores take their right operand transposed.
+template <typename E>
+METAL_FUNC Pair<E> right_operand(float first, float second) {
+  Pair<E> pair = pair_of_floats<E>(first, second);
+  if constexpr (sizeof(E) == 2) {
+    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair.bits));
+  }
+  return pair;
+}
+
+template <typename E>
+struct Residue {
+  CONSTANT_INT NEEDED = sizeof(E) == 2;
+};
+
+template <typename E>
+METAL_FUNC float residue(float x) {
+  return x - static_cast<float>(static_cast<E>(x));
+}
+
+METAL_FUNC float biased_byte(uint word, int which) {
+  return as_type<float>(__byte_perm(word, 0x47000000u, 0x7404 | (which << 4)));
+}
+
+#define KV_MMA(type)                                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                  \
+      "{%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"                            \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                \
+      : "r"(a[0].bits), "r"(a[1].bits), "r"(a[2].bits), "r"(a[3].bits), "r"(b[0].bits), \
+        "r"(b[1].bits))
+
+template <typename E>
+METAL_FUNC void multiply(float* c, const Pair<E>* a, const Pair<E>* b, int lane) {
+  if constexpr (cuda::std::is_same_v<E, half>) {
+    KV_MMA("f16");
+  } else if constexpr (sizeof(E) == 2) {
+    KV_MMA("bf16");
+  } else {
+    // Summing each tile apart before adding it to c keeps the rounding error of long sums low.
+    float sum[4] = {};
+    UNROLL
+    for (int k = 0; k < 16; k++) {
+      const int source = k % 8 * 4 + tile_quad(lane);
+      const float first = __shfl_sync(~0u, b[k / 8].first, source);
+      const float second = __shfl_sync(~0u, b[k / 8].second, source);
+      UNROLL
+      for (int m = 0; m < 2; m++) {
+        const Pair<E> pair = a[k / 8 * 2 + m];
+        const float left = __shfl_sync(~0u, k % 2 ? pair.second : pair.first, k % 8 / 2, 4);
+        sum[2 * m] += left * first;
+        sum[2 * m + 1] += left * second;
+      }
+    }
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+      c[i] += sum[i];
+    }
+  }
+}
+
+} // namespace kv

@@ -1,0 +1,53 @@
+// Copy stored tokens out as dense arrays, oldest first. One simdgroup per token and head.
+#include "format.h"
+#include "placement.h"
+
+namespace kv {
+
+template <typename S>
+METAL_FUNC void emit(device Element* output, const device uchar* record, int lane) {
+  constexpr int bytes = S::DIM * int(sizeof(Element));
+  if constexpr (S::BITS != 0) {
+    Row<S::DIM> row = load_row<S>(record, lane);
+    from_stored_basis<S>(row, lane);
+    // Quantization may carry a finite element past the largest one that the type holds.
+    UNROLL
+    for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
+      const float x = row.at[i];
+      row.at[i] = x > KV_LARGEST ? KV_LARGEST : x < -KV_LARGEST ? -KV_LARGEST : x;
+    }
+    write_row(output, row, 1.0f, lane);
+  } else if constexpr (S::ALIGN == 16 && bytes % 16 == 0) {
+    for (int i = lane; i < bytes / 16; i += 32) {
+      reinterpret_cast<device uint4*>(output)[i] =
+          reinterpret_cast<const device uint4*>(record + S::DATA)[i];
+    }
+  } else {
+    for (int d = lane; d < S::DIM; d += 32) {
+      output[d] = reinterpret_cast<const device Element*>(record + S::DATA)[d];
+    }
+  }
+}
+
+} // namespace kv
+
+KERNEL_BODY {
+  kv::stamp(next_ticket, thread_position_in_grid);
+  const int lane = thread_index_in_simdgroup;
+  const int token = threadgroup_position_in_grid.x * KV_SIMDGROUPS + simdgroup_index_in_threadgroup;
+  const int head = threadgroup_position_in_grid.y;
+  const int row = threadgroup_position_in_grid.z;
+  const int length = kv::plan_row(plan, row)[kv::START] + kv::plan_row(plan, row)[kv::COUNT];
+  if (token >= length) {
+    return;
+  }
+#if KV_PAGED
+  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, layer_lane);
+#else
+  const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
+#endif
+  const device uchar* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+  const int64_t index = (int64_t(row) * plan[kv::HEADS] + head) * length + token;
+  kv::emit<kv::Keys>(keys + index * kv::Keys::DIM, record, lane);
+  kv::emit<kv::Values>(values + index * kv::Values::DIM, record, lane);
+}

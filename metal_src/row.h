@@ -1,0 +1,36 @@
+// One key, value or query spread over a simdgroup: lane l holds elements l, l + 32, and so on.
+#pragma once
+
+#include "base.h"
+
+namespace kv {
+
+template <int DIM>
+struct Row {
+  CONSTANT_INT SIZE = (DIM + 31) / 32;
+  float at[SIZE];
+};
+
+// Elements past the end read as zero.
+template <int DIM, typename Input>
+METAL_FUNC Row<DIM> read_row(Input input, int64_t stride, int lane) {
+  Row<DIM> row;
+  UNROLL
+  for (int i = 0; i < Row<DIM>::SIZE; i++) {
+    const int d = lane + 32 * i;
+    row.at[i] = d < DIM ? static_cast<float>(input[d * stride]) : 0.0f;
+  }
+  return row;
+}
+
+template <int DIM, typename T>
+METAL_FUNC void write_row(device T* output, Row<DIM> row, float factor, int lane) {
+  UNROLL
+  for (int i = 0; i < Row<DIM>::SIZE; i++) {
+    if (lane + 32 * i < DIM) {
+      output[lane + 32 * i] = static_cast<T>(row.at[i] * factor);
+    }
+  }
+}
+
+} // namespace kv

@@ -1,0 +1,58 @@
+// A softmax-weighted sum that is built up piece by piece. Scores are in base 2.
+#pragma once
+
+#include "row.h"
+
+// Below every real score. Finite, so that the difference of two is never NaN.
+#define NO_SCORE (-3.0e38f)
+#define LOG2_E 1.44269504089f
+
+namespace kv {
+
+template <int DIM>
+struct Partial {
+  float top;   // the largest score so far
+  float total; // the sum of the weights, 2^(score - top)
+  Row<DIM> sum;
+};
+
+template <int DIM>
+METAL_FUNC void combine(thread Partial<DIM>& into, Partial<DIM> other) {
+  const float top = max(into.top, other.top);
+  const float mine = fast::exp2(into.top - top);
+  const float theirs = fast::exp2(other.top - top);
+  into.top = top;
+  into.total = into.total * mine + other.total * theirs;
+  UNROLL
+  for (int i = 0; i < Row<DIM>::SIZE; i++) {
+    into.sum.at[i] = into.sum.at[i] * mine + other.sum.at[i] * theirs;
+  }
+}
+
+// In memory, a partial is its sum, then top, then total.
+template <int DIM, typename Pointer>
+METAL_FUNC Partial<DIM> read_partial(Pointer source, int lane) {
+  return {source[DIM], source[DIM + 1], read_row<DIM>(source, 1, lane)};
+}
+
+template <int DIM, typename Pointer>
+METAL_FUNC void write_partial(Pointer target, Partial<DIM> partial, int lane) {
+  UNROLL
+  for (int i = 0; i < Row<DIM>::SIZE; i++) {
+    if (lane + 32 * i < DIM) {
+      target[lane + 32 * i] = partial.sum.at[i];
+    }
+  }
+  if (lane == 0) {
+    target[DIM] = partial.top;
+    target[DIM + 1] = partial.total;
+  }
+}
+
+// A padded query has seen nothing, and gives zeros.
+template <int DIM, typename T>
+METAL_FUNC void write_average(device T* output, Partial<DIM> partial, int lane) {
+  write_row(output, partial.sum, partial.total == 0.0f ? 0.0f : 1.0f / partial.total, lane);
+}
+
+} // namespace kv

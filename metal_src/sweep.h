@@ -1,0 +1,234 @@
+// Attention's inner loop: one simdgroup takes 16 stored tokens at a time against 8 queries.
+//
+//   scores  [tokens x queries]  =  keys [tokens x dim]    *  queries [dim x queries]
+//   sums    [dim x queries]    +=  values [dim x tokens]  *  weights [tokens x queries]
+//
+// Both products leave a lane the same two queries, so the softmax never moves between lanes.
+// The order of `dim` inside a product is free, which lets each lane load whole chunks.
+#pragma once
+
+#include "chunks.h"
+#include "placement.h"
+#include "softmax.h"
+
+namespace kv {
+
+typedef Chunks<Keys, 4> KeyChunks;
+typedef Chunks<Values, 8> ValueChunks;
+
+struct Scoring {
+  float scale;
+  float softcap; // 0 for none
+};
+
+METAL_FUNC float score(Scoring scoring, float product) {
+  if (scoring.softcap > 0.0f) {
+    return precise::tanh(product * scoring.scale / scoring.softcap) * scoring.softcap * LOG2_E;
+  }
+  return product * (scoring.scale * LOG2_E);
+}
+
+struct Sweep {
+  Pair<Operand<Keys>> queries[KeyChunks::ROUNDS][KeyChunks::SIZE / 2];
+  float sums[ValueChunks::ROUNDS][ValueChunks::SIZE * 2]; // [element][query]
+  float top[2];
+  float total[2];
+};
+
+// `queries` is [8][Keys::DIM].
+METAL_FUNC void begin_sweep(thread Sweep& sweep, const threadgroup float* queries, int lane) {
+  const threadgroup float* mine = queries + 2 * tile_quad(lane) * Keys::DIM;
+  UNROLL
+  for (int round = 0; round < KeyChunks::ROUNDS; round++) {
+    UNROLL
+    for (int i = 0; i < KeyChunks::SIZE / 2; i++) {
+      const int chunk = round * 4 + tile_row(lane) / 2;
+      const int d = chunk * KeyChunks::SIZE + 2 * i + tile_row(lane) % 2;
+      sweep.queries[round][i] = right_operand<Operand<Keys>>(
+          d < Keys::DIM ? mine[d] : 0.0f, d < Keys::DIM ? mine[Keys::DIM + d] : 0.0f);
+    }
+  }
+  UNROLL
+  for (int round = 0; round < ValueChunks::ROUNDS; round++) {
+    UNROLL
+    for (int i = 0; i < ValueChunks::SIZE * 2; i++) {
+      sweep.sums[round][i] = 0.0f;
+    }
+  }
+  UNROLL
+  for (int q = 0; q < 2; q++) {
+    sweep.top[q] = NO_SCORE;
+    sweep.total[q] = 0.0f;
+  }
+}
+
+// The tokens that every query of the call sees, numbered from 0: the kept ones, then those
+// after a gap of `n_old`. This threadgroup's share ends before `end`.
+struct History {
+  const device uchar* storage;
+  Sequence sequence;
+  int n_old;
+  int end;
+};
+
+// Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
+// since zero times the NaN it might hold is NaN.
+METAL_FUNC const device uchar* record_of(const thread History& history, int token) {
+  const int clamped = min(token, history.end - 1);
+  const int position = clamped < history.sequence.keep ? clamped : clamped + history.n_old;
+  return history.storage + locate(history.sequence, position) * KV_RECORD;
+}
+
+// This lane's share of 16 tokens.
+struct Block {
+  KeyChunks keys[2];
+  ValueChunks values[4];
+  float key_scales[2];
+  float value_scales[2];
+};
+
+METAL_FUNC void load_block(thread Block& block, const thread History& history, int first, int lane) {
+  UNROLL
+  for (int i = 0; i < 2; i++) {
+    const device uchar* record = record_of(history, first + 8 * i + tile_row(lane));
+    load_chunks(block.keys[i], record, tile_quad(lane));
+    block.key_scales[i] = load_scale<Keys>(record);
+    block.value_scales[i] = load_scale<Values>(record);
+  }
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    const int token = first + i / 2 * 8 + 2 * tile_quad(lane) + i % 2;
+    load_chunks(block.values[i], record_of(history, token), tile_row(lane));
+  }
+}
+
+// Only the first `n_real` tokens of the block count.
+METAL_FUNC void
+absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scoring, int lane) {
+  float scores[4] = {0.0f, 0.0f, 0.0f, 0.0f}; // [token][query]
+  UNROLL
+  for (int round = 0; round < KeyChunks::ROUNDS; round++) {
+    UNROLL
+    for (int i = 0; i < KeyChunks::SIZE / 2; i += 2) {
+      const Pair<Operand<Keys>> keys[4] = {
+          along_row(block.keys[0], round, i), along_row(block.keys[1], round, i),
+          along_row(block.keys[0], round, i + 1), along_row(block.keys[1], round, i + 1)};
+      multiply(scores, keys, sweep.queries[round] + i, lane);
+    }
+  }
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    scores[i] = score(scoring, scores[i] * block.key_scales[i / 2]);
+  }
+
+  float fade[2];
+  float weights[4];
+  UNROLL
+  for (int q = 0; q < 2; q++) {
+    float top = max(sweep.top[q], max(scores[q], scores[2 + q]));
+    UNROLL
+    for (int bit = 0; bit < 3; bit++) {
+      top = max(top, simd_shuffle_xor(top, row_bit(bit)));
+    }
+    fade[q] = fast::exp2(sweep.top[q] - top);
+    sweep.top[q] = top;
+    sweep.total[q] *= fade[q];
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+      const bool real = 8 * i + tile_row(lane) < n_real;
+      const float weight = real ? fast::exp2(scores[2 * i + q] - top) : 0.0f;
+      sweep.total[q] += weight;
+      weights[2 * i + q] = weight * block.value_scales[i];
+    }
+  }
+
+  typedef Operand<Values> V;
+  const Pair<V> coarse[2] = {
+      right_operand<V>(weights[0], weights[1]), right_operand<V>(weights[2], weights[3])};
+  // Weights rounded to 16 bits would add as much error as the output's own rounding, so what
+  // they lose goes through a second multiply. Beside quantization it is not worth one.
+  constexpr bool refine = Residue<V>::NEEDED && Values::BITS == 0;
+  Pair<V> fine[2];
+  if constexpr (refine) {
+    fine[0] = right_operand<V>(residue<V>(weights[0]), residue<V>(weights[1]));
+    fine[1] = right_operand<V>(residue<V>(weights[2]), residue<V>(weights[3]));
+  }
+  UNROLL
+  for (int round = 0; round < ValueChunks::ROUNDS; round++) {
+    UNROLL
+    for (int e = 0; e < ValueChunks::SIZE; e += 2) {
+      thread float* sums = sweep.sums[round] + 2 * e;
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        sums[i] *= fade[i % 2];
+      }
+      const Pair<V> values[4] = {
+          across_rows(block.values, round, e), across_rows(block.values, round, e + 1),
+          across_rows(block.values + 2, round, e), across_rows(block.values + 2, round, e + 1)};
+      multiply(sums, values, coarse, lane);
+      if constexpr (refine) {
+        multiply(sums, values, fine, lane);
+      }
+    }
+  }
+}
+
+// Add this simdgroup's result to `partials`, which is [8][Values::DIM + 2]. The tops there
+// must already be those of the whole threadgroup, and simdgroups must take turns.
+METAL_FUNC void
+deposit(const thread Sweep& sweep, threadgroup float* partials, bool first, int lane) {
+  UNROLL
+  for (int q = 0; q < 2; q++) {
+    threadgroup float* partial = partials + (2 * tile_quad(lane) + q) * (Values::DIM + 2);
+    const float fade = fast::exp2(sweep.top[q] - partial[Values::DIM]);
+    if (tile_row(lane) == 0) {
+      partial[Values::DIM + 1] = (first ? 0.0f : partial[Values::DIM + 1]) + sweep.total[q] * fade;
+    }
+    UNROLL
+    for (int round = 0; round < ValueChunks::ROUNDS; round++) {
+      UNROLL
+      for (int e = 0; e < ValueChunks::SIZE; e++) {
+        const int d = (round * 8 + tile_row(lane)) * ValueChunks::SIZE + e;
+        if (d < Values::DIM) {
+          partial[d] = (first ? 0.0f : partial[d]) + sweep.sums[round][2 * e + q] * fade;
+        }
+      }
+    }
+  }
+}
+
+// Merge the sweeps of all simdgroups into `partials`. `tops` is [KV_SIMDGROUPS][8].
+METAL_FUNC void end_sweep(
+    thread Sweep& sweep,
+    threadgroup float* partials,
+    threadgroup float* tops,
+    int simdgroup,
+    int lane) {
+  UNROLL
+  for (int q = 0; q < 2; q++) {
+    UNROLL
+    for (int bit = 0; bit < 3; bit++) {
+      sweep.total[q] += simd_shuffle_xor(sweep.total[q], row_bit(bit));
+    }
+    if (tile_row(lane) == 0) {
+      tops[8 * simdgroup + 2 * tile_quad(lane) + q] = sweep.top[q];
+    }
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  if (simdgroup == 0 && lane < 8) {
+    float top = NO_SCORE;
+    for (int other = 0; other < KV_SIMDGROUPS; other++) {
+      top = max(top, tops[8 * other + lane]);
+    }
+    partials[lane * (Values::DIM + 2) + Values::DIM] = top;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  for (int turn = 0; turn < KV_SIMDGROUPS; turn++) {
+    if (turn == simdgroup) {
+      deposit(sweep, partials, turn == 0, lane);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+}
+
+} // namespace kv
