@@ -1,0 +1,78 @@
+"""What a launch needs to know about where tokens lie. Mirrors metal_src/placement.h.
+
+Storage is an array of *strips*, [strips, slots, words]: a strip holds one head's records for a
+whole row, or for one page.
+
+Positions in a plan are *local*: the gap between the kept tokens and the oldest token that the
+call's first query sees is closed up. With window 4 and keep 1, a call at offset 1000:
+
+    position   0  998  999 | 1000 1001
+    local      0    1    2 |    3    4        start 3, count 2
+
+A local position below `keep` is its own slot. Any other is `phase` slots further on.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from .layout import LayerSpec
+
+PAGE_TOKENS = 16
+
+
+class RowPlan(NamedTuple):
+    row: int
+    """The row of storage, or of the page table."""
+    start: int
+    count: int
+    phase: int
+    skip_from: int = 0
+    skip_to: int = 0
+    """The call's tokens in range(skip_from, skip_to) are not stored."""
+
+
+class Run(NamedTuple):
+    """Consecutive slots of the strip of a layer's first head."""
+
+    strip: int
+    slot: int
+    length: int
+
+
+@dataclass(slots=True)
+class Plan:
+    """One call, for every layer of a kind."""
+
+    spec: LayerSpec
+    rows: list[RowPlan]
+    strips_per_page: int
+    table: mx.array | None = None
+    """On a pool: the pages of each row, [rows, columns, lanes]."""
+    prepared: dict[Any, Any] = field(default_factory=dict)
+    """What the first layer worked out from this plan, kept for the others."""
+
+    def of_rows(self, first: int, stop: int) -> "Plan":
+        if (first, stop) == (0, len(self.rows)):
+            return self
+        if (first, stop) not in self.prepared:
+            self.prepared[first, stop] = replace(self, rows=self.rows[first:stop], prepared={})
+        return self.prepared[first, stop]
+
+
+def ring_runs(first: int, stop: int, keep: int, phase: int, slots: int) -> list[tuple[int, int]]:
+    """The (slot, length) runs that hold the local positions from `first` up to `stop`."""
+    turn = slots - phase  # the first position that has come round
+    pieces = (
+        (first, min(stop, keep), 0),
+        (max(first, keep), min(stop, turn), phase),
+        (max(first, keep, turn), stop, phase - (slots - keep)),
+    )
+    runs: list[tuple[int, int]] = []
+    for low, high, shift in pieces:
+        if low < high and runs and sum(runs[-1]) == low + shift:
+            runs[-1] = runs[-1][0], runs[-1][1] + high - low
+        elif low < high:
+            runs.append((low + shift, high - low))
+    return runs

@@ -1,0 +1,180 @@
+"""Which tokens each layer holds, and how far it can go back. Plain Python, with no arrays."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from .errors import RollbackError
+
+MAX_FUSED_QUERIES = 8
+MAX_TOKENS = 2**30
+"""The bound on a capacity or a window. Positions on a sliding layer have none."""
+
+
+@dataclass(frozen=True)
+class Retention:
+    """What a layer keeps: everything, or the first `keep` tokens and the newest ones."""
+
+    window: int | None = None
+    keep: int = 0
+    rollback: int = 0
+
+    @cached_property
+    def span(self) -> int:
+        """How many of the newest tokens a query sees, itself included."""
+        return 2 * MAX_TOKENS - 1 if self.window is None else self.window - self.keep
+
+    @cached_property
+    def slack(self) -> int:
+        """Tokens held behind the window. A fused step overwrites these while it reads the rest."""
+        return max(self.rollback, MAX_FUSED_QUERIES)
+
+    def oldest_held(self, offset: int) -> int:
+        return max(self.keep, offset - self.span - self.slack)
+
+    def oldest_seen(self, position: int) -> int:
+        """The first position past the kept ones that a query at `position` sees."""
+        return max(self.keep, position - self.span + 1)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Progress:
+    """Per row, the tokens appended to a layer, and the oldest one held past the kept ones.
+
+    Layers that have had the same calls share one object, so a step is planned once for them all.
+    """
+
+    retention: Retention
+    held: tuple[int, ...]
+    oldest: tuple[int, ...]
+
+    def advanced(self, counts: Sequence[int]) -> "Progress":
+        held = tuple([n + count for n, count in zip(self.held, counts, strict=True)])
+        if self.retention.window is None:
+            return Progress(self.retention, held, self.oldest)
+        oldest = tuple(map(max, self.oldest, map(self.retention.oldest_held, held)))
+        return Progress(self.retention, held, oldest)
+
+    def floor(self, row: int) -> int:
+        """The lowest offset, above `keep`, at which this row still has a whole window."""
+        evicted = self.oldest[row] > self.retention.keep
+        return self.oldest[row] + self.retention.span if evicted else 0
+
+    def ranges(self, row: int) -> list[range]:
+        """The positions that a row holds: the kept ones, then the rest."""
+        held = self.held[row]
+        return [range(min(self.retention.keep, held)), range(self.oldest[row], held)]
+
+
+class Ledger:
+    """The progress of every layer. A step is open while some layer is ahead of `offsets`."""
+
+    def __init__(self, layers: Sequence[Progress]) -> None:
+        self.layers = list(layers)
+        self.offsets = self.layers[0].held
+        self.ahead: set[int] = set()
+        self.interrupted: int | None = None
+
+    @classmethod
+    def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "Ledger":
+        start = {r: Progress(r, (0,) * n_rows, (r.keep,) * n_rows) for r in set(retentions)}
+        return cls([start[retention] for retention in retentions])
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[tuple["Ledger", int]]) -> "Ledger":
+        """A ledger whose rows are taken from others, none of them in mid-step."""
+        made: dict[Retention, Progress] = {}
+        shared: dict[int, Progress] = {}
+        for layer, progress in enumerate(rows[0][0].layers):
+            if id(progress) in shared:
+                continue
+            if progress.retention not in made:
+                held = tuple(ledger.offsets[row] for ledger, row in rows)
+                oldest = tuple(ledger.layers[layer].oldest[row] for ledger, row in rows)
+                made[progress.retention] = Progress(progress.retention, held, oldest)
+            shared[id(progress)] = made[progress.retention]
+        return cls([shared[id(progress)] for progress in rows[0][0].layers])
+
+    @property
+    def mid_step(self) -> bool:
+        return bool(self.ahead) or self.interrupted is not None
+
+    def distinct(self) -> Iterable[Progress]:
+        return dict.fromkeys(self.layers)
+
+    def begin(self, layer: int, after: Progress) -> None:
+        """Record a write before it is launched, so that Ctrl-C cannot hide what it overwrote."""
+        self.interrupted = layer
+        self.layers[layer] = after
+
+    def finish(self, layer: int) -> bool:
+        """Confirm the write. Returns whether it completed a step."""
+        if self.layers[layer].held != self.offsets:
+            self.ahead.add(layer)
+        completed = False
+        if len(self.ahead) == len(self.layers):
+            held = {progress.held for progress in self.distinct()}
+            if len(held) == 1:
+                self.offsets = held.pop()
+                self.ahead = set()
+                self._share(self.offsets)
+                completed = True
+            else:
+                offsets = tuple(map(min, *held))
+                self.ahead = {i for i, p in enumerate(self.layers) if p.held != offsets}
+                self.offsets = offsets
+        self.interrupted = None
+        return completed
+
+    def trimmable(self) -> list[int]:
+        distinct = self.distinct()
+        return [
+            max(0, offset - max(progress.floor(row) for progress in distinct))
+            for row, offset in enumerate(self.offsets)
+        ]
+
+    def check_rewind(self, targets: Sequence[int]) -> None:
+        for progress in self.distinct():
+            keep = progress.retention.keep
+            for row, target in enumerate(targets):
+                floor, offset = progress.floor(row), self.offsets[row]
+                if not keep < target < floor:
+                    continue
+                layer = self.layers.index(progress)
+                if floor > offset:
+                    raise RollbackError(
+                        f"An unfinished step overwrote tokens that layer {layer} needs at offset "
+                        f"{target:,} of row {row}. Call reset() and feed the sequence again; a "
+                        f"`rollback` of {progress.held[row] - target:,} would have covered it."
+                    )
+                raise RollbackError(
+                    f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: layer "
+                    f"{layer} (window {progress.retention.window:,}) can undo only "
+                    f"{offset - floor:,}. Raise `rollback`, trim less, or call reset()."
+                )
+
+    def rewind(self, targets: Sequence[int]) -> None:
+        """Put every layer at `targets`, which check_rewind() has passed."""
+        self._share(tuple(targets), force=True)
+        self.offsets = tuple(targets)
+        self.ahead = set()
+        self.interrupted = None
+
+    def _share(self, held: tuple[int, ...], force: bool = False) -> None:
+        """Give all layers of one retention a single Progress at `held`."""
+        distinct = list(self.distinct())
+        oldest: dict[Retention, tuple[int, ...]] = {}
+        for progress in distinct:
+            known = oldest.get(progress.retention)
+            oldest[progress.retention] = (
+                progress.oldest if known is None else tuple(map(max, known, progress.oldest))
+            )
+        if len(oldest) == len(distinct) and not force:
+            return
+        made = {
+            r: Progress(
+                r, held, tuple(r.keep if n <= r.keep else o for n, o in zip(held, old, strict=True))
+            )
+            for r, old in oldest.items()
+        }
+        self.layers = [made[progress.retention] for progress in self.layers]

@@ -1,0 +1,120 @@
+"""What a target must do: hold records, and write, read and move them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ..formats import Format
+from ..layout import LayerSpec
+from ..plan import Plan, Run
+
+
+class Allocation:
+    """One private buffer, [strips, slots, words], and the ticket that orders its launches."""
+
+    __slots__ = ("backlog", "buffer", "checkpoint", "ticket")
+
+    def __init__(self, buffer: mx.array, ticket: mx.array) -> None:
+        self.buffer = buffer
+        self.ticket = ticket
+        """Evaluating this finishes all work on the buffer."""
+        self.checkpoint: mx.array | None = None
+        self.backlog = 0
+
+
+@dataclass(slots=True)
+class Region:
+    """Where one layer's records lie."""
+
+    allocation: Allocation
+    lane: int = 0
+    first_strip: int = 0
+    on_device: mx.array | None = None
+    """On a pool: `lane` and `first_strip`, for the kernels."""
+
+    @classmethod
+    def paged(cls, allocation: Allocation, lane: int, first_strip: int) -> "Region":
+        return cls(allocation, lane, first_strip, mx.array([lane, first_strip] + [0] * 6))
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    scale: float
+    softcap: float | None = None
+
+
+MAX_BACKLOG = 64
+"""Launches that may wait unevaluated on one allocation. A long write counts as several."""
+
+
+def backlog_of(n_tokens: int) -> int:
+    return 1 + n_tokens // 64
+
+
+class Target(ABC):
+    name: str
+
+    @abstractmethod
+    def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
+        """Zeroed storage. It takes memory once `buffer` is evaluated."""
+
+    @abstractmethod
+    def adopt(self, records: mx.array) -> Allocation:
+        """Wrap [strips, slots, ...] records, as the source of a transfer only."""
+
+    @abstractmethod
+    def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
+        """The records of an allocation that no launch will touch again."""
+
+    @abstractmethod
+    def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None: ...
+
+    @abstractmethod
+    def gather(self, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
+        """Each row's first `start + count` local positions. That number is equal for all rows."""
+
+    @abstractmethod
+    def transfer(
+        self,
+        source: Allocation,
+        target: Allocation,
+        moves: Sequence[tuple[Run, Run]],
+        n_strips: int,
+        record_format: Format,
+    ) -> None:
+        """Copy runs of equal length, each over `n_strips` consecutive strips."""
+
+    def detach(self, array: mx.array) -> mx.array:
+        """Make what gather() returned safe to hold while appends go on."""
+        return array
+
+    def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
+        """Whether attend() covers such a call."""
+        return False
+
+    def attend(
+        self,
+        region: Region,
+        plan: Plan,
+        scoring: Scoring,
+        queries: mx.array,
+        keys: mx.array | None,
+        values: mx.array | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        """Store `keys` and `values`, if given, and attend over storage in place."""
+        raise TypeError(f"The {self.name} target has no fused attention.")
+
+    @abstractmethod
+    def copy(self, x: mx.array) -> mx.array: ...
+
+    @abstractmethod
+    def saxpy(self, a: float, x: mx.array, y: mx.array) -> mx.array: ...
+
+    @abstractmethod
+    def copy_rows(
+        self, src: mx.array, cache: mx.array, row_size: int, capacity: int, slot: int, rows: range
+    ) -> mx.array:
+        """A copy of the flat `cache` with these `rows` of `src` written round from `slot`."""

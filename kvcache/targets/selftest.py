@@ -1,0 +1,104 @@
+"""Checks that a GPU runs the kernels as written. Each raises SelfTestFailure if it does not.
+
+Writing through an input is outside MLX's contract, so a compiler or a scheduler may one day drop
+or reorder those writes. These checks read every kind of write back in a later launch.
+"""
+
+from copy import copy
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+
+from ..formats import Format
+from ..layout import LayerSpec
+from ..plan import PAGE_TOKENS, Plan, RowPlan, Run
+from ..positions import Retention
+from .base import Region, Scoring, Target
+from .kernels import KernelTarget
+from .ops import OpsTarget
+
+_DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
+
+
+class SelfTestFailure(Exception):
+    pass
+
+
+def expect(what: str, got: mx.array, wanted: mx.array, tolerance: float = 0.0) -> None:
+    if got.shape != wanted.shape:
+        raise SelfTestFailure(f"{what} has shape {got.shape} instead of {wanted.shape}")
+    error = mx.abs(got.astype(mx.float32) - wanted.astype(mx.float32)).max().item()
+    if not error <= tolerance:  # type: ignore[operator]
+        raise SelfTestFailure(f"{what} is off by {error:.3g}")
+
+
+def _noise(seed: int, n_tokens: int, dim: int, dtype: mx.Dtype) -> mx.array:
+    # From numpy, to leave MLX's random state as the user seeded it.
+    rows = np.random.default_rng(seed).standard_normal((1, 1, n_tokens, dim), np.float32)
+    return mx.array(rows).astype(dtype)
+
+
+def check_format(target: KernelTarget, record_format: Format, paged: bool) -> None:
+    """Write by append, by fused attention and by transfer; compare with the `ops` target."""
+    spec, n_old = LayerSpec(1, record_format, Retention()), PAGE_TOKENS + 3
+    keys = _noise(0, n_old + 2, record_format.key_dim, record_format.dtype)
+    values = _noise(1, n_old + 2, record_format.value_dim, record_format.dtype)
+    query = _noise(2, 1, record_format.key_dim, record_format.dtype)
+    scoring = Scoring(record_format.key_dim**-0.5)
+    table = mx.array([1, 0] + [0] * 6).reshape(1, 8, 1) if paged else None
+    strips, slots = (2, PAGE_TOKENS) if paged else (1, 2 * PAGE_TOKENS)
+
+    def plan(start: int, count: int) -> Plan:
+        return Plan(spec, [RowPlan(0, start, count, 0)], 1, table)
+
+    def filled(runner: Target, n_tokens: int) -> Region:
+        region = Region.paged(runner.allocate(strips, slots, record_format), 0, 0)
+        runner.append(region, plan(0, n_tokens), keys, values)
+        return region
+
+    wanted = OpsTarget().gather(filled(OpsTarget(), n_old + 2), plan(0, n_old + 2))
+    exact = 0.05 if record_format.quantized else 0.0
+    fused = target.fuses(spec, 1)
+    region = filled(target, n_old if fused else n_old + 2)
+    if fused:
+        splitting = copy(target)
+        splitting.tuning = replace(target.tuning, whole_row=0, least_split=16)
+        for position, runner in enumerate((target, splitting), n_old):
+            new = np.s_[:, :, position : position + 1]
+            out = runner.attend(
+                region, plan(position, 1), scoring, query, keys[new], values[new], None
+            )
+            seen = [array[:, :, : position + 1].astype(mx.float32) for array in wanted]
+            scores = (query.astype(mx.float32) * seen[0]).sum(-1, keepdims=True) * scoring.scale
+            average = (mx.softmax(scores, axis=2) * seen[1]).sum(2, keepdims=True)
+            expect("fused attention", out, average, 0.05)
+
+    moved = Region.paged(target.allocate(strips, slots, record_format), 0, 0)
+    whole = Run(0, 0, slots)
+    target.transfer(region.allocation, moved.allocation, [(whole, whole)], strips, record_format)
+    for what, source in (("a stored row", region), ("a transferred row", moved)):
+        for got, array in zip(target.gather(source, plan(0, n_old + 2)), wanted, strict=True):
+            expect(what, got, array, exact)
+
+
+def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
+    """Force both races: a read behind a late write, and a write behind a late read."""
+    record_format = Format(mx.bfloat16, 64, 64)
+    spec = LayerSpec(1, record_format, Retention())
+    plan = Plan(spec, [RowPlan(0, 0, 1, 0)], 1)
+    for repeat in range(repeats):
+        first, second = (_noise(2 * repeat + i, 1, 64, mx.bfloat16) for i in range(2))
+        region = Region(target.allocate(1, 8, record_format))
+        mx.eval(first, second, region.allocation.buffer, region.allocation.ticket)
+
+        target.append(region, plan, target.delay(first, _DELAY_ROUNDS), first)
+        written, read = region.allocation.ticket, target.gather(region, plan)[0]
+        mx.eval(read, written)
+        expect("a read after a delayed write", read, first)
+
+        late_query = target.delay(first, _DELAY_ROUNDS)
+        read = target.attend(region, plan, Scoring(1.0), late_query, None, None, None)
+        target.append(region, plan, second, second)
+        mx.eval(region.allocation.ticket, read)
+        expect("a delayed read before a write", read, first)
