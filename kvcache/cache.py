@@ -1,0 +1,497 @@
+"""KVCache, the class that users hold."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from . import files, snapshot, targets
+from .arguments import index, integer, one_each, plain, show_bytes
+from .contiguous import ContiguousStore
+from .device import refuse_transforms
+from .errors import CacheOverflowError, KVCacheError, RollbackError, StepError, TrimPastStartError
+from .formats import dtype_name
+from .layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
+from .positions import MAX_TOKENS, Ledger
+from .step import Step, cast, check_array, gather
+from .store import Store
+
+if TYPE_CHECKING:
+    from .pool import Pool
+
+Lengths = int | Sequence[int] | mx.array | None
+
+
+class KVCache:
+    """The attention keys and values of a decoding loop, stored and read in place.
+
+    Arrays are `[batch, heads, tokens, head_dim]`. A *step* gives every layer the same new tokens.
+
+        >>> cache = KVCache(n_layers=1, n_kv_heads=2, head_dim=64, window=128)
+        >>> keys = values = mx.ones((1, 2, 5, 64))
+        >>> cache.attend(0, mx.ones((1, 8, 5, 64)), keys, values).shape
+        (1, 8, 5, 64)
+        >>> cache.trim(2)
+        >>> cache.offsets
+        [3]
+
+    Args:
+        n_layers, n_kv_heads, head_dim: The model's shape.
+        capacity: The most tokens per row in a global layer.
+        window: None for global layers, or how many tokens a sliding layer sees.
+        keep: First tokens that a sliding layer never evicts. They count in the window.
+        rollback: How far trim() can always go below the highest offset reached.
+        reserve: Start with room for this many tokens and grow. None allocates everything now.
+        value_dim: The size of a value, if not `head_dim`.
+        key_bits, value_bits: 8 or 4 to quantize that side.
+        target: "metal", "cuda" or "ops". By default $KVCACHE_TARGET, or else the best one here.
+
+    `n_kv_heads`, `head_dim`, `value_dim`, `window` and `keep` also take one entry per layer.
+    """
+
+    metadata: dict[str, str]
+    """What save() stores by default, and what load() found."""
+
+    def __init__(
+        self,
+        *,
+        n_layers: int,
+        n_kv_heads: PerLayer,
+        head_dim: PerLayer,
+        capacity: int = 8192,
+        window: PerLayerOrNone = None,
+        keep: PerLayer = 0,
+        rollback: int = 16,
+        reserve: int | None = None,
+        batch_size: int = 1,
+        dtype: mx.Dtype = mx.bfloat16,
+        value_dim: PerLayerOrNone = None,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
+        target: str | None = None,
+    ) -> None:
+        layout = Layout(
+            n_layers=n_layers,
+            n_kv_heads=n_kv_heads,
+            head_dim=head_dim,
+            value_dim=value_dim,
+            window=window,
+            keep=keep,
+            rollback=rollback,
+            dtype=dtype,
+            key_bits=key_bits,
+            value_bits=value_bits,
+        )
+        capacity = integer("capacity", capacity, 1, MAX_TOKENS)
+        reserve = None if reserve is None else integer("reserve", reserve, 1)
+        n_rows = integer("batch_size", batch_size, 1, MAX_ROWS)
+        store = _contiguous_store(layout, target, n_rows, capacity, reserve)
+        self._set_up(store, Ledger.empty([spec.retention for spec in layout.layers], n_rows), capacity)
+
+    def _set_up(self, store: Store, ledger: Ledger, capacity: int) -> None:
+        self._live_store: Store | None = store
+        self._ledger = ledger
+        self._layout = store.layout
+        self._capacity = capacity
+        self._steps: dict[int, tuple[Any, Step]] = {}
+        self._consumed_by = ""
+        self._hands_over = True
+        self.metadata = {}
+
+    @classmethod
+    def _of(cls, store: Store, ledger: Ledger, capacity: int) -> "KVCache":
+        cache = cls.__new__(cls)
+        cache._set_up(store, ledger, capacity)
+        return cache
+
+    @property
+    def _store(self) -> Store:
+        if self._live_store is None:
+            raise KVCacheError(
+                f"This cache was consumed by {self._consumed_by}. To go on using a cache, pass "
+                "a fork() of it instead."
+            )
+        return self._live_store
+
+    def _consume(self, by: str) -> None:
+        self._store.close()
+        self._live_store, self._consumed_by, self._steps = None, by, {}
+
+    def append(self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths = None) -> None:
+        """Store `[batch, n_kv_heads, tokens, dim]` keys and values.
+
+        `lengths` gives the real tokens in each row; the rest are padding, on the right.
+        """
+        store = self._store
+        with store.guard:
+            step = self._step(layer, None, keys, values, lengths)
+            if step.writes:
+                if step.casts:
+                    keys, values = cast(keys, self._layout.dtype), cast(values, self._layout.dtype)
+                self._begin(layer, step)
+                step.write(store.regions[layer], keys, values)
+            self._finish(layer, step)
+
+    def attend(
+        self,
+        layer: int,
+        queries: mx.array,
+        keys: mx.array | None = None,
+        values: mx.array | None = None,
+        *,
+        scale: float | None = None,
+        lengths: Lengths = None,
+        softcap: float | None = None,
+        sinks: mx.array | None = None,
+    ) -> mx.array:
+        """Append `keys` and `values`, and give causal attention over what the layer holds.
+
+        `queries` is `[batch, query heads, tokens, head_dim]`, and the result has its dtype. With
+        no keys, the queries stand at the layer's newest positions. Padded queries give zeros.
+        `scale` defaults to `head_dim ** -0.5`. `softcap` turns a score s into
+        `softcap * tanh(s / softcap)`. `sinks` holds one logit per query head, which joins the
+        softmax without a value.
+        """
+        store = self._store
+        with store.guard:
+            if queries is None or sinks is not None:
+                check_array("queries", queries, (None,) * 4, layer)
+            if sinks is not None:
+                check_array("sinks", sinks, (queries.shape[1],), layer)
+                sinks = cast(sinks, mx.float32) if sinks.dtype == mx.float64 else sinks
+            step = self._step(layer, queries, keys, values, lengths, scale, softcap)
+            out_dtype = None
+            if step.casts:
+                dtype, out_dtype = self._layout.dtype, queries.dtype
+                queries = cast(queries, dtype)
+                if keys is not None and values is not None:
+                    keys, values = cast(keys, dtype), cast(values, dtype)
+            if step.writes:
+                self._begin(layer, step)
+            out = step.attend(store.regions[layer], queries, keys, values, sinks)
+            self._finish(layer, step)
+        return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
+
+    def _extend(
+        self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths
+    ) -> list[tuple[slice, mx.array, mx.array]]:
+        """append(), returning what the new tokens see, for models that attend by themselves."""
+        store, dtype = self._store, self._layout.dtype
+        with store.guard:
+            step = self._step(layer, None, keys, values, lengths)
+            if step.writes:
+                self._begin(layer, step)
+            blocks = step.extend(store.regions[layer], cast(keys, dtype), cast(values, dtype))
+            self._finish(layer, step)
+        return blocks
+
+    def _step(
+        self,
+        layer: int,
+        queries: Any,
+        keys: Any,
+        values: Any,
+        lengths: Any,
+        scale: Any = None,
+        softcap: Any = None,
+    ) -> Step:
+        """The planned step for this call. Everything that can refuse a call happens here."""
+        ledger = self._ledger
+        if type(layer) is not int or not 0 <= layer < len(ledger.layers):
+            layer = index("layer", layer, len(ledger.layers))
+        if ledger.interrupted is not None:
+            self._require_whole("go on")
+        if not ledger.ahead and (keys is not None or self._hands_over):
+            refuse_transforms()
+        elif queries is not None and keys is not None and layer in ledger.ahead:
+            behind = next(i for i in range(len(ledger.layers) + 1) if i not in ledger.ahead)
+            raise StepError(
+                f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
+                "Give every layer its tokens once per step, or drop the step with trim(0)."
+            )
+        try:
+            signature: Any = (
+                ledger.layers[layer],
+                None if queries is None else (queries.shape, queries.dtype, scale, softcap),
+                None if keys is None else (keys.shape, keys.dtype),
+                None if values is None else (values.shape, values.dtype),
+                None if lengths is None else plain(lengths),
+            )
+            known = self._steps.get(self._layout.kind_of[layer])
+            if known is not None and known[0] == signature:
+                return known[1]
+        except (AttributeError, TypeError):  # Not arrays: Step says what is wrong.
+            signature = None
+        step = Step(
+            self._store, layer, ledger.layers[layer], queries, keys, values, lengths, scale, softcap
+        )
+        if keys is None:
+            self._check_history(layer, step)
+        elif step.writes:
+            self._check_capacity(step)
+            self._store.secure(step.starts, step.counts, self._capacity)
+            if not ledger.ahead:
+                self._steps.clear()
+        self._steps[step.kind] = signature, step
+        return step
+
+    def _check_capacity(self, step: Step) -> None:
+        if self._layout.first_global is not None and step.highest > self._capacity:
+            row = step.after.held.index(step.highest)
+            where = f"Row {row} of layer" if len(step.counts) > 1 else "Layer"
+            raise CacheOverflowError(
+                f"{where} {self._layout.first_global} holds {step.starts[row]:,} of "
+                f"{self._capacity:,} tokens and cannot take {step.counts[row]:,} more. "
+                "Raise `capacity`, call trim(), or give the layer a `window`."
+            )
+
+    def _check_history(self, layer: int, step: Step) -> None:
+        """Queries with no keys stand on stored tokens, whose windows must all be there."""
+        for row, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
+            if start < 0:
+                raise ValueError(
+                    f"Row {row} has {count:,} queries but layer {layer} holds only "
+                    f"{start + count:,} tokens. Pass the keys and values too, or append them first."
+                )
+            if count and step.spec.retention.oldest_seen(start) < step.before.oldest[row]:
+                raise RollbackError(
+                    f"Layer {layer} has evicted tokens that the first of row {row}'s {count:,} "
+                    f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
+                )
+
+    def _begin(self, layer: int, step: Step) -> None:
+        step.store.before_write(layer, step.highest, step.n_tokens, self._capacity)
+        self._ledger.begin(layer, step.after)
+
+    def _finish(self, layer: int, step: Step) -> None:
+        if step.writes and self._ledger.finish(layer):
+            self._steps.clear()
+            step.store.settle(self._ledger)
+        if not self._ledger.ahead and self._hands_over:
+            step.store.hand_over()
+
+    def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
+        """A snapshot of the keys and values that the layer's newest token sees, oldest first.
+
+        `row` picks one sequence, as a batch of one. Rows of different lengths need it.
+        """
+        store, ledger = self._store, self._ledger
+        layer = index("layer", layer, len(ledger.layers))
+        if ledger.interrupted is not None:
+            self._require_whole("be read")
+        refuse_transforms()
+        first = 0 if row is None else index("row", row, len(ledger.offsets))
+        held = ledger.layers[layer].held[first : None if row is None else first + 1]
+        window = self._layout.layers[layer].retention.window
+        if len({n if window is None else min(n, window) for n in held}) > 1:
+            raise ValueError(
+                f"The rows of layer {layer} hold {list(held)} tokens, which no one array fits. "
+                "Pass `row` to read them one by one."
+            )
+        starts, counts = [max(n - 1, 0) for n in held], [min(n, 1) for n in held]
+        with store.guard:
+            plan = store.plan(self._layout.kind_of[layer], starts, counts, first_row=first)
+            keys, values = map(store.target.detach, gather(store, store.regions[layer], plan))
+            if not ledger.ahead:
+                store.hand_over()
+        return keys, values
+
+    def trim(self, n: int | Sequence[int]) -> None:
+        """Forget the newest `n` tokens (one number, or one per row), exactly.
+
+        Counts from `offsets`, so trim(0) drops an unfinished step. Raises RollbackError, changing
+        nothing, if a sliding layer has evicted what the shorter sequence would see.
+        """
+        offsets = self.offsets
+        counts = [integer("n", count, 0) for count in one_each("n", n, len(offsets), "row")]
+        for row, (count, offset) in enumerate(zip(counts, offsets, strict=True)):
+            if count > offset:
+                raise TrimPastStartError(
+                    f"Row {row} holds {offset:,} tokens, so {count:,} cannot be trimmed. "
+                    "To empty it, call reset()."
+                )
+        self._rewind([offset - count for offset, count in zip(offsets, counts, strict=True)])
+
+    def reset(self, row: int | None = None) -> None:
+        """Empty one row, or all. Like trim(), this drops an unfinished step. Storage stays."""
+        offsets = self.offsets
+        emptied = range(len(offsets)) if row is None else [index("row", row, len(offsets))]
+        self._rewind([0 if i in emptied else offset for i, offset in enumerate(offsets)])
+
+    def _rewind(self, offsets: Sequence[int]) -> None:
+        store, unfinished = self._store, self._ledger.mid_step
+        self._ledger.check_rewind(offsets)
+        refuse_transforms()
+        self._ledger.rewind(offsets)
+        self._steps.clear()
+        store.settle(self._ledger)
+        if unfinished:
+            with store.guard:
+                store.hand_over()
+
+    def _require_whole(self, action: str) -> None:
+        ledger = self._ledger
+        if ledger.interrupted is not None:
+            problem = f"A write to layer {ledger.interrupted} was interrupted"
+        elif ledger.ahead:
+            problem = f"Only {len(ledger.ahead)} of {len(ledger.layers)} layers have this step"
+        else:
+            return
+        raise StepError(
+            f"{problem}, so the cache cannot {action} in mid-step. Call trim(0) to return to "
+            "the last whole step."
+        )
+
+    def fork(self, rows: Sequence[int] | None = None) -> "KVCache":
+        """An independent cache with these rows, all by default. A row may be named many times.
+
+        On a pool this shares pages, and copies one only when it is written.
+        """
+        n_rows = len(self.offsets)
+        picked = list(range(n_rows)) if rows is None else plain(rows)
+        if not isinstance(picked, list):
+            raise TypeError(f"`rows` must be a list of row numbers, such as [0, 0], not {rows!r}.")
+        return self._assemble([(self, index("row", row, n_rows)) for row in picked], "be forked")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        return self.fork()
+
+    __copy__ = fork
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A KVCache cannot be pickled. Use save() and KVCache.load().")
+
+    @staticmethod
+    def join(caches: Iterable["KVCache"]) -> "KVCache":
+        """One batch with the rows of all `caches`, in order. They cannot be used afterwards."""
+        caches = list(caches)
+        if not all(isinstance(cache, KVCache) for cache in caches):
+            raise TypeError(f"join() takes a list of KVCache objects, not {caches!r}.")
+        if len(set(map(id, caches))) < len(caches):
+            raise ValueError("join() was given the same cache twice. Pass a fork() for the second.")
+        rows = [(cache, row) for cache in caches for row in range(len(cache.offsets))]
+        joined = KVCache._assemble(rows, "be joined", moving=True)
+        for cache in caches:
+            cache._consume("KVCache.join()")
+        return joined
+
+    @staticmethod
+    def _assemble(
+        rows: Sequence[tuple["KVCache", int]], action: str, moving: bool = False
+    ) -> "KVCache":
+        integer("the number of rows", len(rows), 1, MAX_ROWS)
+        first, caches = rows[0][0], dict.fromkeys(cache for cache, _ in rows)
+        for cache in caches:
+            cache._require_whole(action)
+            if cache is first:
+                continue
+            if difference := first._layout.difference(cache._layout):
+                raise ValueError(f"Caches of different shapes cannot {action}: {difference}.")
+            if cache.target != first.target or cache._store.guard is not first._store.guard:
+                raise ValueError(
+                    f"Caches on different targets or pools cannot {action}: {first!r} and "
+                    f"{cache!r}. Move one over with save() and KVCache.load()."
+                )
+        ledger = Ledger.of_rows([(cache._ledger, row) for cache, row in rows])
+        capacity = max(cache._capacity for cache in caches)
+        stores = [(cache._store, row) for cache, row in rows]
+        made = KVCache._of(first._store.of_rows(stores, ledger, capacity, moving), ledger, capacity)
+        made.metadata = dict(first.metadata)
+        return made
+
+    def save(
+        self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Write the live tokens to one safetensors file, atomically. The suffix is optional."""
+        files.write(path, self._snapshot(self.metadata if metadata is None else metadata))
+
+    def _snapshot(self, metadata: Mapping[str, str]) -> snapshot.Snapshot:
+        store = self._store
+        self._require_whole("be saved")
+        return snapshot.take(store, self._ledger, self._capacity, metadata)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], target: str | None = None, pool: "Pool | None" = None
+    ) -> "KVCache":
+        """Continue from a file written by save(), or by mlx-lm's save_prompt_cache()."""
+        return cls._restore(files.read(path), target, pool)
+
+    @classmethod
+    def _restore(
+        cls, saved: snapshot.Snapshot, target: str | None = None, pool: "Pool | None" = None
+    ) -> "KVCache":
+        n_rows = len(saved.ledger.offsets)
+        if pool is None:
+            store = _contiguous_store(saved.layout, target, n_rows, saved.capacity, saved.reserve)
+        else:
+            store, saved = pool._store_for(saved, target)
+        snapshot.restore(saved, store)
+        cache = cls._of(store, saved.ledger, saved.capacity)
+        cache.metadata = dict(saved.metadata)
+        return cache
+
+    @property
+    def offsets(self) -> list[int]:
+        """Per row, the tokens that every layer has had. It stays put during a step."""
+        self._store  # noqa: B018
+        return list(self._ledger.offsets)
+
+    @property
+    def trimmable(self) -> list[int]:
+        """Per row, the most that trim() can take. Going to `keep` tokens or fewer works too."""
+        self._store  # noqa: B018
+        return self._ledger.trimmable()
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens per row in a global layer. Assign to it to change it."""
+        return self._capacity
+
+    @capacity.setter
+    def capacity(self, capacity: int) -> None:
+        held = max(max(progress.held) for progress in self._ledger.distinct())
+        least = 1 if self._layout.first_global is None else max(held, 1)
+        capacity = integer("capacity", capacity, least, MAX_TOKENS)
+        self._store.extend_to(capacity)
+        self._capacity = capacity
+        self._steps.clear()
+
+    @property
+    def nbytes(self) -> int:
+        """The storage allocated now. On a pool, the pages that this cache pins."""
+        return self._store.nbytes
+
+    @property
+    def target(self) -> str:
+        return self._store.target.name
+
+    @property
+    def state(self) -> list[mx.array]:
+        """Arrays whose evaluation finishes all pending work. Their contents mean nothing."""
+        return self._store.tickets()
+
+    def __repr__(self) -> str:
+        if self._live_store is None:
+            return f"<KVCache consumed by {self._consumed_by}>"
+        options = self._layout.options()
+        options["dtype"] = dtype_name(options["dtype"])
+        if options["value_dim"] == options["head_dim"]:
+            del options["value_dim"]
+        if options["window"] is None:
+            del options["rollback"]
+        if self._layout.first_global is not None:
+            options["capacity"] = self._capacity
+        options |= {"offsets": self.offsets, "target": self.target}
+        shown = ", ".join(f"{name}={value}" for name, value in options.items() if value)
+        unfinished = ", mid-step" if self._ledger.mid_step else ""
+        return f"KVCache({shown}, {show_bytes(self.nbytes)}{unfinished})"
+
+
+def _contiguous_store(
+    layout: Layout, target: str | None, n_rows: int, capacity: int, reserve: int | None
+) -> Store:
+    refuse_transforms()
+    runner = targets.resolve(target, [spec.format for spec in layout.kinds])
+    return ContiguousStore(layout, runner, n_rows, capacity, reserve)

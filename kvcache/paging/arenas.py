@@ -1,0 +1,116 @@
+"""What the caches of one pool share: the arenas, the blocks, and the lock around both."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+
+from .. import targets
+from ..arguments import show_bytes
+from ..device import require_memory
+from ..errors import CacheOverflowError, StepError
+from ..layout import Layout
+from ..plan import PAGE_TOKENS
+from ..targets.base import Region
+from .blocks import BlockAllocator
+from .geometry import Geometry
+
+_PATIENCE_SECONDS = 30.0
+_MAX_STRIPS = 2**31 - 1
+
+
+class Arenas:
+    """Entering this as a context gives a thread its turn to launch kernels.
+
+    All caches of a pool chain their launches on the same tickets, and MLX cannot evaluate another
+    thread's lazy array. So a thread schedules its launches before another may add any: at once if
+    other threads exist, and otherwise, which is cheaper, when its step ends.
+    """
+
+    def __init__(self, layout: Layout, max_bytes: int, target: str | None) -> None:
+        self.layout = layout
+        self.geometry = geometry = Geometry(layout)
+        n_pages = min(max_bytes // geometry.page_bytes, _MAX_STRIPS // max(geometry.strips_per_page))
+        if n_pages < sum(geometry.lanes):
+            least = sum(geometry.lanes) * geometry.page_bytes
+            raise ValueError(
+                f"`max_bytes` is {max_bytes:,}, but the first {PAGE_TOKENS} tokens of this shape "
+                f"take {least:,}. Raise it."
+            )
+        self.nbytes = n_pages * geometry.page_bytes
+        require_memory(self.nbytes, self.nbytes // geometry.n_arenas, "Lower `max_bytes`.")
+        self.target = targets.resolve(target, [spec.format for spec in layout.kinds], paged=True)
+        self.blocks = BlockAllocator(n_pages, max(geometry.lanes))
+
+        # Cut by the kind whose records are least aligned, so that every kind is whole words.
+        sizes = [spec.format.record_bytes for spec in layout.kinds]
+        self.cut = min(range(len(sizes)), key=lambda kind: sizes[kind] & -sizes[kind])
+        shape = n_pages * geometry.strips_per_page[self.cut], PAGE_TOKENS
+        self.allocations = [
+            self.target.allocate(*shape, layout.kinds[self.cut].format)
+            for _ in range(geometry.n_arenas)
+        ]
+        self.regions = [
+            Region.paged(self.allocations[place.arena], place.lane, place.first_strip)
+            for place in geometry.places
+        ]
+        mx.eval([(allocation.buffer, allocation.ticket) for allocation in self.allocations])
+
+        self.steps_are_brief = False
+        """Whether other threads may simply wait for a step to end, as under a model's forward."""
+        self._condition = threading.Condition()
+        self._lazy_thread: int | None = None
+        self._chores: deque[Callable[[], None]] = deque()
+
+    def later(self, chore: Callable[[], None]) -> None:
+        """For finalizers, which may run on any thread and in the middle of anything."""
+        self._chores.append(chore)
+
+    def _do_chores(self) -> None:
+        while self._chores:
+            self._chores.popleft()()
+
+    @contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        with self._condition:
+            self._do_chores()
+            yield
+
+    def __enter__(self) -> None:
+        self._condition.acquire()
+        me = threading.get_ident()
+        if self._lazy_thread not in (None, me):
+            try:
+                if not self._condition.wait_for(lambda: not self._lazy_thread, _PATIENCE_SECONDS):
+                    raise StepError(
+                        "Another thread has left a step unfinished on this pool. It must finish "
+                        "the step, or call trim(0), before other threads can go on."
+                    )
+            except BaseException:
+                self._condition.release()
+                raise
+        self._lazy_thread = me
+
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        try:
+            crowded = not self.steps_are_brief and threading.active_count() > 1
+            if self._lazy_thread and (crowded or error_type):
+                self.hand_over()
+        finally:
+            self._condition.release()
+
+    def hand_over(self) -> None:
+        mx.async_eval([allocation.ticket for allocation in self.allocations])
+        self._lazy_thread = None
+        self._condition.notify_all()
+
+    def overflow(self, wanted: str, n_pages: int, obtainable: int) -> CacheOverflowError:
+        page = self.geometry.page_bytes
+        return CacheOverflowError(
+            f"{wanted} needs {show_bytes(n_pages * page)}, but live sequences and reservations "
+            f"leave {show_bytes(max(obtainable, 0) * page)} of the pool's "
+            f"{show_bytes(self.nbytes)}. Release a cache, call trim(), or raise `max_bytes`."
+        )
