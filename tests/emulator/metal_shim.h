@@ -1,0 +1,139 @@
+// The part of Metal that the kernels use, as plain C++. Nothing else is declared, so a kernel that
+// strays outside it fails here rather than on a Mac.
+#pragma once
+
+#define device
+#define constant
+#define thread
+#define threadgroup
+// Threadgroups run one after another, so a static array is threadgroup memory. Putting them all
+// in one section lets the runtime poison and measure them.
+#define EMULATED_THREADGROUP_ARRAY __attribute__((section("threadgroup_memory"))) static
+#define METAL_FUNC inline
+
+typedef unsigned char uchar, uint8_t;
+typedef unsigned short ushort, uint16_t;
+typedef unsigned int uint, uint32_t;
+typedef int int32_t;
+typedef long int64_t;
+typedef unsigned long uint64_t;
+
+struct uint3 { uint x, y, z; };
+struct alignas(8) uint2 { uint x, y; };
+struct alignas(16) uint4 { uint x, y, z, w; };
+struct float2 {
+  float x, y;
+  float2() = default;
+  float2(float x, float y) : x(x), y(y) {}
+};
+
+template <typename To, typename From>
+To as_type(From from) {
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// As in Metal, a float does not narrow to bfloat without a cast.
+struct bfloat16_t {
+  ushort bits;
+  bfloat16_t() = default;
+  explicit bfloat16_t(float x) {
+    const uint wide = as_type<uint>(x);
+    bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  explicit operator float() const { return as_type<float>(uint(bits) << 16); }
+};
+
+struct half {
+  ushort bits;
+  half() = default;
+  explicit half(float x) {
+    const uint wide = as_type<uint>(x) & 0x7fffffff;
+    if (wide >= 0x47800000) {
+      bits = wide > 0x7f800000 ? 0x7e00 : 0x7c00;
+    } else if (wide < 0x38800000) {
+      bits = ushort(__builtin_rintf(as_type<float>(wide) * 0x1p24f));
+    } else {
+      bits = (wide - 0x38000000 + 0xfff + (wide >> 13 & 1)) >> 13;
+    }
+    bits |= as_type<uint>(x) >> 16 & 0x8000;
+  }
+  explicit operator float() const {
+    const uint rest = bits & 0x7fff;
+    const float size = rest >= 0x7c00 ? as_type<float>(0x7f800000 | rest << 13)
+                                      : as_type<float>(rest << 13) * 0x1p112f;
+    return bits >> 15 ? -size : size;
+  }
+};
+typedef half float16_t;
+
+// Both arguments must have one type, since Metal finds mixed calls ambiguous.
+template <typename T> T min(T a, T b) { return b < a ? b : a; }
+template <typename T> T max(T a, T b) { return a < b ? b : a; }
+template <> inline float min(float a, float b) { return __builtin_fminf(a, b); }
+template <> inline float max(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float rint(float x) { return __builtin_rintf(x); }
+inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+namespace fast { inline float exp2(float x) { return __builtin_exp2f(x); } }
+namespace precise { inline float tanh(float x) { return __builtin_tanhf(x); } }
+
+struct Position {
+  uint3 thread_position_in_grid, threadgroup_position_in_grid, threadgroups_per_grid;
+  uint thread_index_in_threadgroup, thread_index_in_simdgroup, simdgroup_index_in_threadgroup;
+};
+
+// Every lane offers four words and gets those of all 32. `site` tells call sites apart, so that
+// lanes meeting in divergent code are caught.
+extern "C" const uint (*emulator_exchange(const uint* words, int site, uint* lane))[4];
+extern "C" void emulator_barrier(int site);
+
+enum class mem_flags { mem_threadgroup };
+inline void threadgroup_barrier(mem_flags, int site = __builtin_LINE()) { emulator_barrier(site); }
+
+template <typename T>
+T simd_shuffle_xor(T value, ushort mask, int site = __builtin_LINE()) {
+  uint lane, words[4] = {as_type<uint>(value)};
+  const auto all = emulator_exchange(words, site, &lane);
+  return as_type<T>(all[lane ^ mask][0]);
+}
+
+inline float simd_sum(float value, int site = __builtin_LINE()) {
+  uint lane, words[4] = {as_type<uint>(value)};
+  const auto all = emulator_exchange(words, site, &lane);
+  float sums[32];
+  for (int i = 0; i < 32; i++) sums[i] = as_type<float>(all[i][0]);
+  for (int n = 16; n > 0; n /= 2) {
+    for (int i = 0; i < n; i++) sums[i] += sums[i + n];
+  }
+  return sums[0];
+}
+
+template <typename T, int ROWS, int COLUMNS>
+struct simdgroup_matrix {
+  float2 elements;
+  float2& thread_elements() { return elements; }
+};
+
+// The layout is the one in BaseMMAFrag::get_coord of MLX's steel kernels: the bits of a lane are,
+// from the highest, row, column, row, row, column.
+inline void simdgroup_multiply_accumulate(
+    simdgroup_matrix<float, 8, 8>& d,
+    simdgroup_matrix<float, 8, 8> a,
+    simdgroup_matrix<float, 8, 8> b,
+    simdgroup_matrix<float, 8, 8> c,
+    int site = __builtin_LINE()) {
+  uint lane, words[4] = {
+      as_type<uint>(a.elements.x), as_type<uint>(a.elements.y),
+      as_type<uint>(b.elements.x), as_type<uint>(b.elements.y)};
+  const auto all = emulator_exchange(words, site, &lane);
+  const uint row_bits = lane & 0b10110, column_bits = lane & 0b01001;
+  d = c;
+  for (int k = 0; k < 8; k++) {
+    const float left = as_type<float>(all[row_bits | (k & 4) << 1 | (k & 2) >> 1][k & 1]);
+    const uint* right = all[column_bits | (k & 4) << 2 | (k & 3) << 1];
+    d.elements.x = fma(left, as_type<float>(right[2]), d.elements.x);
+    d.elements.y = fma(left, as_type<float>(right[3]), d.elements.y);
+  }
+}
