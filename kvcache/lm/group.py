@@ -1,0 +1,172 @@
+"""The one KVCache behind a model's list of per-layer caches."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from .. import snapshot
+from ..cache import KVCache
+from ..layout import Layout, check_bits
+from ..paging.store import PagedStore
+from ..pool import Pool
+
+T = TypeVar("T")
+
+
+class Group:
+    """mlx-lm copies caches freely, and often only to throw most of the copy away. So copies of a
+    group share one KVCache until one of them changes it.
+    """
+
+    def __init__(
+        self, cache: KVCache, batched: bool = False, sharers: "weakref.WeakSet[Group] | None" = None
+    ) -> None:
+        self._hold(cache, sharers)
+        self.batched = batched
+        """Whether mlx-lm expects offsets as an array."""
+        self.routed = False
+        """Whether the running model's attention comes to routing.py."""
+        self.reused_layers: frozenset[int] = frozenset()
+        """Layers whose keys later layers attend to as well."""
+        self.fetched: dict[int, Any] = {}
+        """What update_and_fetch() returned for those layers in this step."""
+        self.deferred: Any = None
+        """The latest update that was left for attention to store."""
+        self.attachment: Any = None
+        """That of the model which this group is known to fit."""
+        self.hides_trim = False
+        self.stops: list[int] | None = None
+        """While a padded prompt is fed, the offset at which each row's real tokens end."""
+        self._offsets: tuple[Any, Any] = None, None
+        self._round: tuple[Hashable, set[int], Any] | None = None
+
+    def _hold(self, cache: KVCache, sharers: "weakref.WeakSet[Group] | None" = None) -> None:
+        self.cache = cache
+        # mlx-lm evaluates every step itself. Only a pool has other users to hand tickets to.
+        cache._hands_over = self.pooled
+        self._sharers = weakref.WeakSet() if sharers is None else sharers
+        self._sharers.add(self)
+
+    def _replace(self, cache: KVCache) -> None:
+        self._sharers.discard(self)
+        self._hold(cache)
+
+    @property
+    def pooled(self) -> bool:
+        return isinstance(self.cache._store, PagedStore)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.cache._ledger.offsets)
+
+    def rows(self, rows: Sequence[int] | None = None) -> list[tuple[KVCache, int]]:
+        return [(self.cache, row) for row in (range(self.n_rows) if rows is None else rows)]
+
+    def owned(self) -> KVCache:
+        """The cache, for changing."""
+        self._round = None
+        if len(self._sharers) > 1:
+            self._replace(_assemble(self.rows()))
+        return self.cache
+
+    def copy(self, batched: bool) -> "Group":
+        self.cache._require_whole("be copied")
+        return self._derive(Group(self.cache, batched, self._sharers))
+
+    def _derive(self, other: "Group") -> "Group":
+        other.reused_layers, other.attachment = self.reused_layers, self.attachment
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        other = self.copy(self.batched)
+        other.stops = self.stops
+        return other
+
+    def once(self, layer: int, call: Hashable, action: Callable[[], T]) -> T:
+        """mlx-lm makes each change layer by layer. The first layer makes it for all of them."""
+        if self._round is not None and self._round[0] == call and layer in self._round[1]:
+            _, waiting, result = self._round
+        else:
+            result, waiting = action(), set(range(len(self.cache._layout.layers)))
+        waiting.discard(layer)
+        self._round = (call, waiting, result) if waiting else None
+        return result
+
+    def trim(self, n: int) -> int:
+        n = min(n, *self.cache.offsets)
+        if n or self.cache._ledger.mid_step:
+            self.owned().trim(n)
+        return n
+
+    def can_trim(self, n: int) -> bool:
+        """For a group of one row."""
+        keep = min(s.retention.keep if s.retention.window else 2**62 for s in self.cache._layout.kinds)
+        return n <= self.cache.trimmable[0] or 0 <= self.cache.offsets[0] - n <= keep
+
+    def select(self, rows: Sequence[int]) -> None:
+        if list(rows) != list(range(self.n_rows)):
+            self._replace(_assemble(self.rows(rows)))
+
+    def extend(self, other: "Group") -> None:
+        self._replace(_assemble(self.rows() + other.rows()))
+
+    def extract(self, row: int) -> "Group":
+        if self.n_rows == 1 and not self.pooled:
+            return self.copy(batched=False)
+        other = self._derive(Group(_assemble(self.rows([row]))))
+        other.reserve_to(None)
+        return other
+
+    def draws_from(self, pool: Pool | None) -> bool:
+        return pool is not None and self.cache._store.guard is pool._arenas
+
+    def reserve_to(self, stop: int | None) -> None:
+        """On a pool, guarantee room up to offset `stop`, or with None withdraw the guarantee."""
+        store = (self.cache if stop is None else self.owned())._store
+        if isinstance(store, PagedStore):
+            store.reserve_to(self.cache.offsets, stop)
+
+    @staticmethod
+    def merge(groups: Sequence["Group"]) -> "Group":
+        if len(groups) == 1:
+            return groups[0].copy(batched=True)
+        cache = _assemble([row for group in groups for row in group.rows()])
+        return groups[0]._derive(Group(cache, batched=True))
+
+    def quantize(self, bits: int) -> None:
+        saved = self.cache._layout
+        if check_bits("kv_bits", bits) and self.pooled:
+            raise ValueError(
+                f"A pooled cache cannot turn to kv_bits={bits} part-way. Attach the model with "
+                f"key_bits={bits} and value_bits={bits} instead."
+            )
+        layout = Layout(**saved.options() | {"key_bits": bits, "value_bits": bits})
+        converted = snapshot.converted(self.cache._snapshot(self.cache.metadata), layout)
+        self._replace(KVCache._restore(converted, self.cache.target))
+
+    def expect_padding(self, lengths: Sequence[int] | None) -> None:
+        """The next calls feed these many real tokens to each row, then padding. None ends that."""
+        offsets = self.cache.offsets
+        self.stops = None if lengths is None else [*map(int.__add__, offsets, lengths)]
+
+    def real_lengths(self, n_tokens: int) -> list[int] | None:
+        if self.stops is None:
+            return None
+        offsets = self.cache._ledger.offsets
+        return [min(n_tokens, stop - n) for stop, n in zip(self.stops, offsets, strict=True)]
+
+    def offset(self, layer: int) -> int | mx.array:
+        held = self.cache._ledger.layers[layer].held
+        if self.deferred is not None and self.deferred.layer == layer and not self.deferred.stored:
+            held = tuple(n + self.deferred.keys.shape[2] for n in held)
+        if not self.batched:
+            return held[0]
+        if self._offsets[0] != held:
+            self._offsets = held, mx.array(held)
+        return self._offsets[1]
+
+
+def _assemble(rows: Sequence[tuple[KVCache, int]]) -> KVCache:
+    return KVCache._assemble(rows, "be batched", moving=True)

@@ -1,0 +1,75 @@
+"""Dense keys and masks, for attention that the model computes by itself.
+
+Rows are padded on the left so that the new tokens line up, as in mlx-lm's batch caches:
+
+    row 0   . . h h h | n n n        h  history
+    row 1   h h h h h | n n .        n  new token
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import mlx.core as mx
+
+from ..positions import Retention
+
+
+def _starts(retention: Retention, offsets: Sequence[int]) -> list[int]:
+    return [n - retention.oldest_seen(n) + retention.keep for n in offsets]
+
+
+def dense(
+    blocks: Sequence[tuple[slice, mx.array, mx.array]],
+    retention: Retention,
+    offsets: Sequence[int],
+    n_tokens: int,
+) -> tuple[mx.array, mx.array]:
+    """One pair of arrays from what KVCache._extend() returned for a call at `offsets`."""
+    starts = _starts(retention, offsets)
+    longest = max(starts)
+    if len(blocks) == 1 and blocks[0][1].shape[2] == longest + n_tokens:
+        return blocks[0][1:]
+
+    def padded(rows: slice, x: mx.array) -> mx.array:
+        left = longest - starts[rows.start]
+        return mx.pad(x, [(0, 0), (0, 0), (left, longest + n_tokens - left - x.shape[2]), (0, 0)])
+
+    return (
+        mx.concatenate([padded(rows, keys) for rows, keys, _ in blocks]),
+        mx.concatenate([padded(rows, values) for rows, _, values in blocks]),
+    )
+
+
+@dataclass(frozen=True)
+class CausalMask:
+    """The mask that a model asked for. Fused attention needs only to know that it is this one."""
+
+    retention: Retention
+    offsets: Sequence[int]
+    n_tokens: int
+    window: int | None
+    as_array: bool
+
+    def implied_by(self, retention: Retention) -> bool:
+        """Whether a layer that keeps so much hides by itself all that the mask would."""
+        return self.window is None or (retention.window or self.window + 1) <= self.window
+
+    @cached_property
+    def value(self) -> mx.array | str | None:
+        """The mask for dense() keys, in the forms that mlx-lm's caches give."""
+        starts, keep = _starts(self.retention, self.offsets), self.retention.keep
+        longest = max(starts)
+        windows = [w for w in (self.retention.window, self.window) if w is not None]
+        ragged, n_keys = min(starts) < longest, longest + self.n_tokens
+        if not ragged and all(n_keys <= window for window in windows):
+            if self.n_tokens == 1:
+                return None
+            if not self.as_array:
+                return "causal"
+        seen = mx.arange(n_keys)
+        distance = mx.arange(longest, n_keys)[:, None] - seen
+        position = seen - (longest - mx.array(starts)[:, None, None, None] if ragged else 0)
+        mask = (distance >= 0) & (position >= 0)
+        mask &= (position < keep) | (distance < self.retention.span)
+        return mask if self.implied_by(self.retention) else mask & (distance < self.window)

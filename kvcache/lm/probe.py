@@ -1,0 +1,157 @@
+"""Find out how a model uses its caches by running it on a few tokens.
+
+The model runs once on its own caches, and then on kvcache's `ops` target, which performs the same
+arithmetic. A way of running it is accepted only if the logits come out the same.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models import cache as stock
+
+from ..cache import KVCache
+from ..formats import DTYPES
+from .group import Group
+from .layer import KVCacheLayer, leaves
+
+_CALLS = ([1, 2], [3, 4], [5])
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Which of a model's caches kvcache takes over, and how."""
+
+    reason: str
+    n_caches: int = 0
+    taken: Sequence[int] = ()
+    """Their places among the leaves of the model's list of caches."""
+    others: Sequence[str] = ()
+    """The classes of the rest."""
+    shape: dict[str, Any] = field(default_factory=dict)
+    """Arguments for KVCache."""
+    routed: bool = False
+    reused_layers: frozenset[int] = frozenset()
+
+    def substitute(self, caches: list[Any], group: Group) -> list[Any]:
+        """The model's own list, with layers of `group` in the places taken."""
+        group.reused_layers = self.reused_layers
+        ours = {place: KVCacheLayer(group, i) for i, place in enumerate(self.taken)}
+        chosen = iter([ours.get(place, cache) for place, cache in enumerate(leaves(caches))])
+
+        def rebuilt(cache: Any) -> Any:
+            if isinstance(cache, stock.CacheList):
+                return stock.CacheList(*map(rebuilt, cache.caches))
+            return next(chosen)
+
+        return [rebuilt(cache) for cache in caches]
+
+
+Forward = Callable[..., mx.array]
+
+
+def _logits(forward: Forward, caches: list[Any], after: Callable[[], None] = lambda: None) -> mx.array:
+    outputs = []
+    for tokens in _CALLS:
+        outputs.append(forward(mx.array([tokens]), cache=caches))
+        after()
+    logits = mx.concatenate(outputs, axis=1)
+    mx.eval(logits)
+    return logits
+
+
+def _shape(caches: list[Any]) -> dict[str, Any]:
+    rings = [c if isinstance(c, stock.RotatingKVCache) else None for c in caches]
+    return {
+        "n_layers": len(caches),
+        "n_kv_heads": [c.keys.shape[1] for c in caches],
+        "head_dim": [c.keys.shape[3] for c in caches],
+        "value_dim": [c.values.shape[3] for c in caches],
+        "window": [ring and ring.max_size for ring in rings],
+        "keep": [ring.keep if ring else 0 for ring in rings],
+        "dtype": caches[0].keys.dtype,
+    }
+
+
+def _is_plain(cache: Any) -> bool:
+    """Whether this stock cache got each token once, as keys and values that kvcache can hold."""
+    return (
+        type(cache) in (stock.KVCache, stock.RotatingKVCache)
+        and cache.offset == sum(map(len, _CALLS))
+        and cache.keys.dtype == cache.values.dtype
+        and cache.keys.dtype in DTYPES.values()
+        and cache.keys.shape[:2] == cache.values.shape[:2] == (1, cache.keys.shape[1])
+        and min(cache.keys.shape[3], cache.values.shape[3]) > 0
+    )
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
+
+
+class _Trial:
+    def __init__(self, forward: Forward, make_stock: Callable[[], list[Any]], wanted: mx.array) -> None:
+        self.forward, self.make_stock, self.wanted = forward, make_stock, wanted
+        self.reused: set[int] = set()
+
+    def objection(self, profile: Profile) -> str | None:
+        """Why the model cannot run this way, if it cannot."""
+        group = Group(KVCache(**profile.shape, capacity=16, reserve=16, target="ops"))
+        watched = replace(profile, reused_layers=frozenset(range(len(profile.taken))))
+        caches = watched.substitute(self.make_stock(), group)
+        group.routed, unrouted = profile.routed, set()
+
+        def watch() -> None:
+            group.cache._require_whole("go on")
+            for layer, update in group.fetched.items():
+                if update.uses > profile.routed:
+                    self.reused.add(layer)
+                if update.arrays is not None:
+                    unrouted.add(layer)
+            group.fetched.clear()
+
+        self.reused = set()
+        try:
+            got = _logits(self.forward, caches, watch)
+        except Exception as error:  # Anything that a model does with a stand-in or an odd cache.
+            if profile.routed:
+                return "it works on the keys or the mask by itself"
+            return f"it uses its cache in a way that kvcache does not offer ({_describe(error)})"
+        if profile.routed and unrouted:
+            return "it attends with a mask of its own"
+        return None if self._agrees(got) else "its logits differ from those on its own cache"
+
+    def _agrees(self, got: mx.array) -> bool:
+        def distance(logits: mx.array) -> mx.array:
+            return mx.where(logits == self.wanted, 0, mx.abs(logits - self.wanted)).max()
+
+        largest = mx.where(mx.isfinite(self.wanted), mx.abs(self.wanted), 0).max()
+        rounding = largest * max(mx.finfo(self.wanted.dtype).eps, 1e-5)
+        return bool(distance(got) <= rounding)
+
+
+def probe(model: Any, forward: Forward, make_stock: Callable[[], list[Any]]) -> Profile:
+    """`forward` is the model's own __call__, with attention routed."""
+    if any(getattr(part, "pipeline_size", 1) > 1 for part in model.modules()):
+        return Profile("it is split into a pipeline, whose ranks order their sends by the cache")
+    try:
+        caches = make_stock()
+        wanted = _logits(forward, caches)
+    except Exception as error:  # The model is the user's, and may need more than tokens.
+        return Profile(f"it does not run on plain tokens ({_describe(error)})")
+    found = list(leaves(caches))
+    plain = [place for place, cache in enumerate(found) if _is_plain(cache)]
+    taken = [place for place in plain if found[place].keys.dtype == found[plain[0]].keys.dtype]
+    others = [type(cache).__name__ for place, cache in enumerate(found) if place not in taken]
+    untouched = Profile("", len(found), others=[type(cache).__name__ for cache in found])
+    if not taken:
+        return replace(untouched, reason="none of its layers holds plain keys and values")
+
+    trial = _Trial(forward, make_stock, wanted)
+    profile = Profile("", len(found), taken, others, _shape([found[p] for p in taken]), routed=True)
+    if reason := trial.objection(profile):
+        profile = replace(profile, routed=False, reason=reason)
+        if reason := trial.objection(profile):
+            return replace(untouched, reason=reason)
+    return replace(profile, reused_layers=frozenset(trial.reused))
