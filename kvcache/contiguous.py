@@ -68,8 +68,10 @@ class ContiguousStore(Store):
 
     @property
     def nbytes(self) -> int:
-        sizes = zip(self.layout.layers, self.slots, strict=True)
-        return self.n_rows * sum(spec.token_bytes * slots for spec, slots in sizes)
+        return sum(map(self.layer_bytes, range(len(self.slots))))
+
+    def layer_bytes(self, layer: int) -> int:
+        return self.n_rows * self.slots[layer] * self.layout.layers[layer].token_bytes
 
     def slot_of(self, kind: int, row: int, position: int) -> int:
         retention = self.layout.kinds[kind].retention

@@ -16,7 +16,7 @@ from .layout import Layout, PerLayer, PerLayerOrNone
 from .paging.arenas import Arenas
 from .paging.blocks import NONE
 from .paging.prefixes import Hit, PrefixIndex
-from .paging.store import PagedRow, PagedStore, Reservation
+from .paging.store import PagedRow, PagedStore
 from .plan import PAGE_TOKENS
 from .positions import MAX_TOKENS, Ledger, Progress
 
@@ -108,8 +108,7 @@ class Pool:
             for chain, blocks, oldest in zip(row.chains, hit.blocks, hit.oldest, strict=True):
                 chain.start_from(blocks, max(oldest // PAGE_TOKENS - chain.n_kept, 0))
             if reserve:
-                row.reservation = Reservation(len(tokens) + reserve)
-                row.update_promise(hit.n_tokens)
+                row.reserve(hit.n_tokens, len(tokens) + reserve)
             store = PagedStore(self._arenas, [row])
             self._hits += hit.n_tokens > 0
             self._misses += hit.n_tokens == 0

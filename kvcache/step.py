@@ -121,10 +121,13 @@ class Step:
         """
         retention = self.spec.retention
         # A call longer than a ring's slack overwrites tokens that its first queries see.
-        overruns = self.writes and retention.window and max(self.counts) > retention.slack
-        if keys is not None and values is not None and self.writes and not overruns:
+        overruns = retention.window is not None and max(self.counts) > retention.slack
+        # A first call has nothing to gather but its own inputs.
+        first_call = not any(self.starts) and not self.spec.format.quantized
+        from_inputs = self.writes and (overruns or first_call)
+        if keys is not None and values is not None and self.writes and not from_inputs:
             self.write(region, keys, values)
-        plan = self._history_plan if overruns else self._full_plan
+        plan = self._history_plan if from_inputs else self._full_plan
         blocks, first = [], 0
         alike = groupby((row.start, n) for row, n in zip(plan.rows, self.counts, strict=True))
         for (_, count), members in alike:
@@ -132,11 +135,13 @@ class Step:
             if not (count or idle_rows):
                 continue
             seen = gather(self.store, region, plan.of_rows(rows.start, rows.stop))
-            if keys is not None and values is not None and overruns and count:
+            if keys is not None and values is not None and from_inputs and count:
                 new = self._as_stored(keys[rows, :, :count], values[rows, :, :count])
-                seen = mx.concatenate([seen[0], new[0]], 2), mx.concatenate([seen[1], new[1]], 2)
+                if seen[0].shape[2]:
+                    new = mx.concatenate([seen[0], new[0]], 2), mx.concatenate([seen[1], new[1]], 2)
+                seen = new
             blocks.append((rows, *seen))
-        if keys is not None and values is not None and overruns:
+        if keys is not None and values is not None and from_inputs:
             self.write(region, keys, values)
         return blocks
 

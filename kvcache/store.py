@@ -28,6 +28,9 @@ class Store(ABC):
     def nbytes(self) -> int: ...
 
     @abstractmethod
+    def layer_bytes(self, layer: int) -> int: ...
+
+    @abstractmethod
     def slot_of(self, kind: int, row: int, position: int) -> int:
         """The slot of a position past the kept ones."""
 

@@ -69,11 +69,7 @@ KERNEL_BODY {
 
   kv::Sweep sweep;
   kv::begin_sweep(sweep, staged, lane);
-  for (int first = begin + 16 * simdgroup; first < end; first += 16 * KV_SIMDGROUPS) {
-    kv::Block block;
-    kv::load_block(block, history, first, lane);
-    kv::absorb(sweep, block, end - first, scoring, lane);
-  }
+  kv::run_sweep(sweep, history, begin + 16 * simdgroup, scoring, lane);
   kv::end_sweep(sweep, partials, tops, simdgroup, lane);
 
   // Edge tokens are dealt out among the splits from the last one, which has the least history.

@@ -38,7 +38,7 @@ METAL_FUNC int64_t row_offset(Strides strides, int row, int head, int token) {
 }
 
 template <typename Shape>
-METAL_FUNC int64_t element_count(Shape shape, int ndim) {
+METAL_FUNC int64_t element_count(const thread Shape& shape, int ndim) {
   int64_t count = 1;
   for (int axis = 0; axis < ndim; axis++) {
     count *= shape[axis];

@@ -59,8 +59,18 @@ METAL_FUNC void store_row(device uchar* record, Input input, int64_t stride, int
   if constexpr (S::BITS == 0) {
     // Element to element, never through float: NaN payloads survive.
     device Element* data = reinterpret_cast<device Element*>(record + S::DATA);
-    for (int d = lane; d < S::DIM; d += 32) {
-      data[d] = input[d * stride];
+    for (int first = lane; first < S::DIM; first += 128) {
+      Element held[4]; // Loads first: the compiler cannot know that they miss `data`.
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        held[i] = input[min(first + 32 * i, S::DIM - 1) * stride];
+      }
+      UNROLL
+      for (int i = 0; i < 4; i++) {
+        if (first + 32 * i < S::DIM) {
+          data[first + 32 * i] = held[i];
+        }
+      }
     }
   } else {
 #if KV_QUANTIZED

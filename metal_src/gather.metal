@@ -6,7 +6,6 @@ namespace kv {
 
 template <typename S>
 METAL_FUNC void emit(device Element* output, const device uchar* record, int lane) {
-  constexpr int bytes = S::DIM * int(sizeof(Element));
   if constexpr (S::BITS != 0) {
     Row<S::DIM> row = load_row<S>(record, lane);
     from_stored_basis<S>(row, lane);
@@ -17,11 +16,6 @@ METAL_FUNC void emit(device Element* output, const device uchar* record, int lan
       row.at[i] = x > KV_LARGEST ? KV_LARGEST : x < -KV_LARGEST ? -KV_LARGEST : x;
     }
     write_row(output, row, 1.0f, lane);
-  } else if constexpr (S::ALIGN == 16 && bytes % 16 == 0) {
-    for (int i = lane; i < bytes / 16; i += 32) {
-      reinterpret_cast<device uint4*>(output)[i] =
-          reinterpret_cast<const device uint4*>(record + S::DATA)[i];
-    }
   } else {
     for (int d = lane; d < S::DIM; d += 32) {
       output[d] = reinterpret_cast<const device Element*>(record + S::DATA)[d];
@@ -48,6 +42,18 @@ KERNEL_BODY {
 #endif
   const device uchar* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
   const int64_t index = (int64_t(row) * plan[kv::HEADS] + head) * length + token;
-  kv::emit<kv::Keys>(keys + index * kv::Keys::DIM, record, lane);
-  kv::emit<kv::Values>(values + index * kv::Values::DIM, record, lane);
+  if constexpr (kv::Keys::BITS == 0 && kv::Values::BITS == 0 && kv::Values::ALIGN == 16) {
+    // The usual case: the whole record goes in 16-byte pieces.
+    constexpr int n_key = kv::Values::DATA / 16;
+    constexpr int n_value = KV_RECORD / 16 - n_key;
+    for (int i = lane; i < n_key + n_value; i += 32) {
+      device uint4* target = i < n_key
+          ? reinterpret_cast<device uint4*>(keys) + index * n_key + i
+          : reinterpret_cast<device uint4*>(values) + index * n_value + (i - n_key);
+      *target = reinterpret_cast<const device uint4*>(record)[i];
+    }
+  } else {
+    kv::emit<kv::Keys>(keys + index * kv::Keys::DIM, record, lane);
+    kv::emit<kv::Values>(values + index * kv::Values::DIM, record, lane);
+  }
 }

@@ -173,6 +173,33 @@ absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scori
   }
 }
 
+// Take every KV_SIMDGROUPS-th block from `first` on.
+METAL_FUNC void run_sweep(
+    thread Sweep& sweep,
+    const thread History& history,
+    int first,
+    Scoring scoring,
+    int lane) {
+  constexpr int stride = 16 * KV_SIMDGROUPS;
+  // A quantized block is small and slow to decode, so the next one is fetched meanwhile.
+  // Two plain blocks would not fit the registers.
+  constexpr bool ahead = Keys::BITS != 0 && Values::BITS != 0;
+  Block next;
+  if (ahead && first < history.end) {
+    load_block(next, history, first, lane);
+  }
+  for (; first < history.end; first += stride) {
+    Block block;
+    if constexpr (ahead) {
+      block = next;
+      load_block(next, history, first + stride, lane);
+    } else {
+      load_block(block, history, first, lane);
+    }
+    absorb(sweep, block, history.end - first, scoring, lane);
+  }
+}
+
 // Add this simdgroup's result to `partials`, which is [8][Values::DIM + 2]. The tops there
 // must already be those of the whole threadgroup, and simdgroups must take turns.
 METAL_FUNC void

@@ -48,16 +48,22 @@ class PagedRow:
             self.chains[0].allocator.promised_pages += pages - reservation.pages
             reservation.pages = pages
 
+    def reserve(self, offset: int, stop: int | None) -> None:
+        """Replace this row's reservation with one that reaches `stop`, or with none."""
+        if (old := self.reservation) is not None:
+            old.holders -= 1
+            if not old.holders:
+                self.chains[0].allocator.promised_pages -= old.pages
+        self.reservation = None if stop is None else Reservation(stop)
+        self.update_promise(offset)
+
 
 def _drop(rows: list[PagedRow]) -> None:
     while rows:
         row = rows.pop()
         for chain in row.chains:
             chain.hold_only(0, 0)
-        if row.reservation is not None:
-            row.reservation.holders -= 1
-            if not row.reservation.holders:
-                row.chains[0].allocator.promised_pages -= row.reservation.pages
+        row.reserve(0, None)
 
 
 class PagedStore(Store):
@@ -77,6 +83,17 @@ class PagedStore(Store):
         with self.arenas.bookkeeping():
             _drop(self.rows)
 
+    def reserve_to(self, offsets: Sequence[int], stop: int | None) -> None:
+        """Guarantee every row room up to offset `stop`, or with None withdraw the guarantee."""
+        with self.arenas.bookkeeping():
+            for row, offset in zip(self.rows, offsets, strict=True):
+                row.reserve(offset, None)
+                n_pages = sum(chain.pages_to_reach(offset, stop or 0) for chain in row.chains)
+                if stop is not None and n_pages > self.arenas.blocks.unpromised:
+                    wanted = f"Reserving room for {stop:,} tokens"
+                    raise self.arenas.overflow(wanted, n_pages, self.arenas.blocks.unpromised)
+                row.reserve(offset, stop)
+
     @property
     def nbytes(self) -> int:
         n_pages = 0
@@ -84,6 +101,11 @@ class PagedStore(Store):
             blocks = np.unique(np.concatenate([as_numpy(chain.blocks) for chain in chains]))
             n_pages += int((blocks != NONE).sum()) * chains[0].lanes
         return n_pages * self.arenas.geometry.page_bytes
+
+    def layer_bytes(self, layer: int) -> int:
+        """Counts a shared block once for each row that holds it."""
+        held = sum(len(chain.blocks) for chain in self._chains[self.layout.kind_of[layer]])
+        return held * PAGE_TOKENS * self.layout.layers[layer].token_bytes
 
     def tickets(self) -> list[mx.array]:
         with self.arenas:

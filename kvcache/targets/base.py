@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
@@ -14,7 +15,7 @@ from ..plan import Plan, Run
 class Allocation:
     """One private buffer, [strips, slots, words], and the ticket that orders its launches."""
 
-    __slots__ = ("backlog", "buffer", "checkpoint", "ticket")
+    __slots__ = ("backlog", "buffer", "checkpoint", "last_plans", "ticket")
 
     def __init__(self, buffer: mx.array, ticket: mx.array) -> None:
         self.buffer = buffer
@@ -22,6 +23,7 @@ class Allocation:
         """Evaluating this finishes all work on the buffer."""
         self.checkpoint: mx.array | None = None
         self.backlog = 0
+        self.last_plans: dict[Any, Any] = {}
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from ..formats import Format, dtype_name
 from ..layout import MAX_ROWS, LayerSpec
 from ..plan import PAGE_TOKENS, Plan, Run
 from ..positions import MAX_FUSED_QUERIES
-from . import tuning
+from . import tuning, uploads
 from .base import Allocation, Region, Scoring, Target, backlog_of
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, build_kernel, integers, new_ticket
 
@@ -51,9 +51,9 @@ def _format_defines(record_format: Format) -> dict[str, object]:
     }
 
 
-def _plan_array(
+def _plan_fields(
     plan: Plan, scoring: Scoring | None = None, split_tokens: int = 0, splits: Sequence[int] = ()
-) -> mx.array:
+) -> list[int]:
     """The plan as metal_src/placement.h reads it."""
     retention, rows = plan.spec.retention, plan.rows
     floats = struct.pack("2f", scoring.scale, scoring.softcap or 0) if scoring else bytes(8)
@@ -64,7 +64,7 @@ def _plan_array(
         n_splits = splits[i] if splits else 1
         fields += (*row, len(owners), n_splits)
         owners += [i] * n_splits
-    return mx.array(fields + owners, mx.int32)
+    return fields + owners
 
 
 class KernelTarget(Target):
@@ -107,6 +107,11 @@ class KernelTarget(Target):
             **defines,
         )
 
+    def _upload(self, region: Region, plan: Plan, purpose: str, fields: list[int]) -> mx.array:
+        if self.tuning.slow_uploads:
+            return uploads.by_difference(region.allocation, (purpose, id(plan.spec)), fields)
+        return mx.array(fields, mx.int32)
+
     def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
         size = record_format.record_bytes
         word = min(size & -size, 8)
@@ -132,7 +137,7 @@ class KernelTarget(Target):
             longest = max([row.count for row in plan.rows])
             groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
             launch = Launch.prepare(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
-            prepared = plan.prepared["append"] = launch, _plan_array(plan)
+            prepared = plan.prepared["append"] = launch, self._upload(region, plan, "append", _plan_fields(plan))
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
@@ -152,7 +157,7 @@ class KernelTarget(Target):
             launch = Launch.prepare(
                 kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64)
             )
-            prepared = plan.prepared["gather"] = launch, _plan_array(plan)
+            prepared = plan.prepared["gather"] = launch, self._upload(region, plan, "gather", _plan_fields(plan))
         inputs = [prepared[1]]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
@@ -179,7 +184,7 @@ class KernelTarget(Target):
         prepared = plan.prepared.get(key)
         if prepared is None:
             prepared = plan.prepared[key] = self._prepare_attend(
-                plan, scoring, queries.shape, keys is not None, sinks is not None
+                region, plan, scoring, queries.shape, keys is not None, sinks is not None
             )
         attend, merge, plan_array = prepared
         inputs = [plan_array, queries] if keys is None else [plan_array, queries, keys, values]
@@ -191,7 +196,7 @@ class KernelTarget(Target):
         return out if merge is None else merge([plan_array, out])[0]
 
     def _prepare_attend(
-        self, plan: Plan, scoring: Scoring, shape: Sequence[int], append: bool, sinks: bool
+        self, region: Region, plan: Plan, scoring: Scoring, shape: Sequence[int], append: bool, sinks: bool
     ) -> tuple[Launch, Launch | None, mx.array]:
         n_rows, n_heads, n_queries, _ = shape
         spec, simdgroups = plan.spec, self.tuning.simdgroups
@@ -221,7 +226,8 @@ class KernelTarget(Target):
             groups = n_heads * n_queries, n_rows, 1
             merge = Launch.prepare(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
         attend = Launch.prepare(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1)
-        return attend, merge, _plan_array(plan, scoring, split_tokens, splits)
+        fields = _plan_fields(plan, scoring, split_tokens, splits)
+        return attend, merge, self._upload(region, plan, "attend" if append else "reuse", fields)
 
     def _copying_kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], word: int, **defines: object

@@ -14,10 +14,12 @@ class Tuning:
     """The fewest tokens worth a threadgroup."""
     whole_row: int
     """Rows up to this length are not split, which saves the launch that merges."""
+    slow_uploads: bool = False
+    """Whether arrays made on the host are costly: see uploads.py."""
 
 
 # Measured on Hopper: see docs/benchmarks.md.
-CUDA = Tuning(simdgroups=4, threadgroups=384, least_split=128, whole_row=1280)
+CUDA = Tuning(simdgroups=4, threadgroups=384, least_split=128, whole_row=384, slow_uploads=True)
 
 # Unmeasured. MLX's vector attention also goes to two passes at 1,024 tokens on the larger chips,
 # with 32 to 1,024 threadgroups per KV head. 128 threads fit any kernel on any Apple GPU.
