@@ -1,0 +1,100 @@
+"""A Llama-8B-shaped model end to end, through mlx-lm's own generate_step and BatchGenerator."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import llama
+import mlx.core as mx
+from harness import KV_HEADS, RAGGED, K, Result, clean, noise, seconds, size_name
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.models.cache import make_prompt_cache
+
+import kvcache.lm
+
+_STEPS = 140
+_LEAD = 70  # Decoding starts this far below a round length, so that both caches grow on the way.
+
+
+def _models(**options: Any) -> tuple[Any, Any]:
+    ours = llama.model()
+    kvcache.lm.attach(ours, **options)
+    return ours, llama.model()
+
+
+def _filled(model: Any, n_tokens: int) -> list[Any]:
+    """A prompt cache with random contents, which is quicker than a real prefill."""
+    caches, keys = make_prompt_cache(model), noise(1, KV_HEADS, n_tokens)
+    for cache in caches:
+        cache.update_and_fetch(keys, keys)
+        mx.eval(cache.state)
+    return caches
+
+
+def _intervals(advance: Callable[[], Any], n: int) -> list[float]:
+    times = []
+    for _ in range(n + 10):
+        start = time.perf_counter()
+        advance()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times[10:]
+
+
+def _one_row(model: Any, n_tokens: int) -> list[float]:
+    clean()
+    caches = _filled(model, n_tokens - _LEAD)
+    tokens = generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1)
+    return _intervals(lambda: next(tokens), _STEPS)
+
+
+def _batch(model: Any) -> float:
+    clean()
+    generator = BatchGenerator(model, max_tokens=1000, prefill_batch_size=len(RAGGED))
+    generator.insert([[1]] * len(RAGGED), caches=[_filled(model, n) for n in RAGGED])
+    step = statistics.median(_intervals(generator.next_generated, 20))
+    generator.close()
+    return step
+
+
+def _prefill(model: Any, n_tokens: int) -> list[Any]:
+    caches = make_prompt_cache(model)
+    prompt = mx.arange(n_tokens + 1) % 1000
+    next(generate_step(prompt, model, prompt_cache=caches, max_tokens=1))
+    return caches
+
+
+def _peak_and_storage(**bits: int) -> tuple[float, float]:
+    model = _models(capacity=32 * K + 2, reserve=None, **bits)[0]
+    clean()
+    mx.reset_peak_memory()
+    storage = sum(cache.nbytes for cache in _prefill(model, 32 * K))
+    return mx.get_peak_memory() / 2**20, storage / 2**20
+
+
+def run() -> Iterator[Result]:
+    if not llama.fits(8 * K):
+        return
+    ours, peer = _models()
+    _one_row(ours, 2 * K), _one_row(ours, K)  # Compiles the kernels.
+    for n in filter(llama.fits, (K, 8 * K, 32 * K, 128 * K)):
+        mine, theirs = _one_row(ours, n), _one_row(peer, n)
+        median, peer_median = statistics.median(mine), statistics.median(theirs)
+        yield Result(f"Model step, {size_name(n)}", median, peer_median, "ms", 1)
+        details = {"peer_worst_ms": max(theirs), "worst_at": mine.index(max(mine))}
+        name = f"Model step, {size_name(n)}, worst"
+        yield Result(name, max(mine), median, "ms", 0.5, "median over worst", details)
+    if llama.fits(len(RAGGED) * max(RAGGED)):
+        yield Result("Model step, 16 rows of 512 to 8,192", _batch(ours), _batch(peer), "ms", 3)
+
+    clean()
+    times = [seconds(lambda m=model: _prefill(m, 8 * K) and None, 3) * 1e3 for model in (ours, peer)]
+    yield Result("Model prefill, 8K in chunks of 2K", *times, "ms", 0.95)
+
+    if llama.fits(32 * K):
+        full_peak, full_storage = _peak_and_storage()
+        for bits in (8, 4):
+            peak, storage = _peak_and_storage(key_bits=bits, value_bits=bits)
+            name = f"Peak memory saved over a 32K prefill, {bits} bits"
+            saved = full_storage - storage, full_peak - peak
+            yield Result(name, *saved, "MiB", 0.8, "peak saved over storage saved")

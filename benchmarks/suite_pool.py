@@ -1,0 +1,144 @@
+"""The paged pool: attention, forks, shared prompts and the host's time."""
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import llama
+import mlx.core as mx
+from harness import (
+    HEAD_DIM,
+    KV_HEADS,
+    LAYERS,
+    RAGGED,
+    TOKEN_BYTES,
+    K,
+    Result,
+    best_time,
+    clean,
+    compare,
+    fill,
+    layers_that_fit,
+    noise,
+    our_step,
+    seconds,
+    size_name,
+    stock_caches,
+    time_ours,
+    time_steps,
+)
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+
+import kvcache.lm
+from kvcache import KVCache, Pool
+
+
+def _pool(n_layers: int, n_tokens: int, heads: int = KV_HEADS) -> Pool:
+    clean()
+    n_bytes = n_layers * n_tokens * TOKEN_BYTES * heads // KV_HEADS
+    return Pool(n_layers=n_layers, n_kv_heads=heads, head_dim=HEAD_DIM, max_bytes=n_bytes)
+
+
+def _paged_attention(name: str, lengths: Sequence[int]) -> Result:
+    n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
+    pool = _pool(n_layers, sum(lengths) + 256 * len(lengths))
+    cache = fill(pool.open()[0].fork([0] * len(lengths)), n_layers, lengths)
+    paged = best_time(our_step(cache, n_layers), n_layers)
+    del pool, cache
+    return compare(f"Paged attend, {name}", paged, time_ours(lengths), 1 / 1.1, meaning="of unpaged")
+
+
+def _forks() -> Iterator[Result]:
+    n_tokens = 32 * K + 5  # Inside a page, so that the first write has one to copy.
+    n_layers = layers_that_fit(2 * n_tokens * TOKEN_BYTES)
+    pool = _pool(n_layers, 33 * K)
+    cache, layers = fill(pool.open()[0], n_layers, [n_tokens]), stock_caches(n_layers, [n_tokens])
+    before, forks, token = pool.stats()["live_bytes"], [], noise(1, KV_HEADS, 1)
+    ours = seconds(lambda: forks.append(cache.fork()), 20)
+    details = {"new_bytes": pool.stats()["live_bytes"] - before}
+    peer = seconds(lambda: copy.deepcopy(layers) and None, 20)
+    yield Result("Fork at 32K, the call alone", ours * 1e6, peer * 1e6, "us", 20, details=details)
+
+    # mlx-lm's deepcopy shares its buffers, and pays for the copy at the first write.
+    def our_branch() -> Any:
+        branch = cache.fork()
+        for layer in range(n_layers):
+            branch.append(layer, token, token)
+        return branch.state
+
+    def peer_branch() -> Any:
+        return [layer.update_and_fetch(token, token) for layer in copy.deepcopy(layers)]
+
+    times = (seconds(branch, 10) * 1e6 for branch in (our_branch, peer_branch))
+    yield Result("Fork at 32K, then one token", *times, "us", 20)
+
+
+def _shared_prompt() -> Result:
+    n_layers, prompt = layers_that_fit(16 * 9 * K * TOKEN_BYTES), list(range(8 * K))
+    pool = _pool(n_layers, 16 * K)
+    pool.release(fill(pool.open()[0], n_layers, [len(prompt)]), prompt)
+    chats = [fill(pool.open([*prompt, 0])[0], n_layers, [256]) for _ in range(16)]
+    ours = pool.stats()["live_bytes"] + pool.stats()["cached_bytes"]
+
+    shared, reply = stock_caches(n_layers, [len(prompt)]), noise(1, KV_HEADS, 256)
+    copies = [copy.deepcopy(shared) for _ in chats]
+    del shared
+    for chat in copies:
+        mx.eval([layer.update_and_fetch(reply, reply) for layer in chat])
+    peer = sum(layer.nbytes for chat in copies for layer in chat)
+    return Result("16 chats on one 8K prompt", ours / 2**20, peer / 2**20, "MiB", 10, "smaller")
+
+
+def _first_token(model: Any, stored: Any) -> float:
+    """After one reply to an 8K prompt, the wait for a prompt whose last 50 tokens differ."""
+    times = []
+    for edit in range(5):
+        prompt = [i % 1000 for i in range(8 * K - 50)] + [1000 + edit] * 50
+        start = time.perf_counter()
+        caches, rest = stored.fetch_nearest_cache("model", prompt)
+        caches = caches or make_prompt_cache(model)
+        tokens = generate_step(mx.array(rest), model, prompt_cache=caches, max_tokens=4)
+        reply = [next(tokens)[0]]
+        times.append(time.perf_counter() - start)
+        reply += [token for token, _ in tokens]
+        stored.insert_cache("model", prompt + reply, caches)
+    return statistics.median(times[2:]) * 1e3
+
+
+def _host_time(n_rows: int, n_tokens: int, room: int) -> float:
+    """Microseconds per step on one small layer, where the pool's bookkeeping is most of the work."""
+    pool = _pool(1, room, heads=1)
+    cache: KVCache = pool.open()[0].fork([0] * n_rows)
+    block, token = noise(n_rows, 1, n_tokens), noise(n_rows, 1, 1)
+    cache.append(0, block, block, [n_tokens - row % 16 for row in range(n_rows)])
+
+    def step() -> Any:
+        cache.append(0, token, token)
+        return cache.state
+
+    return time_steps(step, 1, overlap=False, n=100).host
+
+
+def run() -> Iterator[Result]:
+    for n in (K, 32 * K, 128 * K):
+        yield _paged_attention(size_name(n), [n])
+    yield _paged_attention("16 rows of 512 to 8,192", RAGGED)
+    yield from _forks()
+    yield _shared_prompt()
+
+    base, room = _host_time(256, 256, 256 * 400), 256 * 4000
+    few = _host_time(64, 256, 256 * 400)
+    yield Result("Host step, 256 sequences against 4 x 64", base, 4 * few, "us", 0.9, "of linear")
+    many = _host_time(256, 2560, room)
+    yield Result("Host step, 256 sequences, 10x the pages", many, base, "us", 0.9, "as fast")
+
+    if llama.fits(24 * K):
+        clean()
+        ours = llama.model(window=1024)
+        kvcache.lm.attach(ours, max_bytes=12 * K * LAYERS * TOKEN_BYTES)
+        mine = _first_token(ours, kvcache.lm.PromptCache())
+        peer = _first_token(llama.model(window=1024), LRUPromptCache())
+        yield Result("First token, 8K sliding prompt, last 50 edited", mine, peer, "ms", 10)
