@@ -52,7 +52,9 @@ class Timing:
 
 def memory_budget() -> int:
     info = mx.device_info()
-    return int(0.6 * (info.get("max_recommended_working_set_size") or info.get("total_memory") or 2**33))
+    return int(
+        0.6 * (info.get("max_recommended_working_set_size") or info.get("total_memory") or 2**33)
+    )
 
 
 def layers_that_fit(layer_bytes: int) -> int:
@@ -145,7 +147,10 @@ def stock_step(layers: list[Any], n_rows: int = 1, n_tokens: int = 1) -> Callabl
 
     def step() -> mx.array:
         # A new object, since mlx-lm's quantized attention scales its queries in place.
-        out, mask = mx.array(queries), layers[0].make_mask(n_tokens, return_array=False, window_size=None)
+        out, mask = (
+            mx.array(queries),
+            layers[0].make_mask(n_tokens, return_array=False, window_size=None),
+        )
         for layer in layers:
             seen = layer.update_and_fetch(keys, values)
             out = base.scaled_dot_product_attention(out, *seen, layer, HEAD_DIM**-0.5, mask)
@@ -157,7 +162,9 @@ def stock_step(layers: list[Any], n_rows: int = 1, n_tokens: int = 1) -> Callabl
 def time_ours(lengths: Sequence[int], n_tokens: int = 1, **options: Any) -> Timing:
     clean()
     n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    return best_time(our_step(our_cache(n_layers, lengths, **options), n_layers, n_tokens), n_layers)
+    return best_time(
+        our_step(our_cache(n_layers, lengths, **options), n_layers, n_tokens), n_layers
+    )
 
 
 def time_stock(

@@ -50,7 +50,9 @@ def main() -> None:
     args = parser.parse_args()
     target = kvcache.KVCache(n_layers=1, n_kv_heads=1, head_dim=128).target
     if target == "ops":
-        sys.exit("The benchmarks time the kernels, which need a GPU. Run `python -m kvcache check`.")
+        sys.exit(
+            "The benchmarks time the kernels, which need a GPU. Run `python -m kvcache check`."
+        )
 
     device, results = str(mx.device_info()["device_name"]), []
     about = {"device": device, "target": target, "mlx": mx.__version__, "mlx-lm": version("mlx-lm")}
@@ -63,7 +65,9 @@ def main() -> None:
                 progress.write(line(result))
                 progress.update()
                 rows = [dataclasses.asdict(r) | {"ratio": r.ratio} for r in results]
-                (args.out / "results.json").write_text(json.dumps(about | {"results": rows}, indent=1))
+                (args.out / "results.json").write_text(
+                    json.dumps(about | {"results": rows}, indent=1)
+                )
     plot(results, device, args.out / "speedups.png")
     print(f"Wrote results.json and speedups.png to {args.out}")
 

@@ -72,7 +72,9 @@ def run() -> Iterator[Result]:
         ("saxpy", lambda: kvcache.saxpy(2.0, x, y), lambda: fused(x, y)),
     ):
         ours, peer = time_steps(mine, 1), time_steps(theirs, 1)
-        yield compare(f"{name}, {x.nbytes >> 20} MiB", ours, peer, 0.9, meaning="of MLX's bandwidth")
+        yield compare(
+            f"{name}, {x.nbytes >> 20} MiB", ours, peer, 0.9, meaning="of MLX's bandwidth"
+        )
 
     clean()
     before = mx.get_active_memory()

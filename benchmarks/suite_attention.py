@@ -55,7 +55,11 @@ def run() -> Iterator[Result]:
     yield Result("Attend, 128K, bandwidth", ours.median, at_copy_speed, "us", 0.85, "of a copy's")
 
     yield compare("Attend, 16 rows of 512 to 8,192", time_ours(RAGGED), time_stock(RAGGED, n=12), 6)
-    yield compare("Attend, 1 row of 8,192 and 15 of 512", time_ours(SKEWED), time_stock(SKEWED, n=12), None)
+    yield compare(
+        "Attend, 1 row of 8,192 and 15 of 512", time_ours(SKEWED), time_stock(SKEWED, n=12), None
+    )
     ring = time_stock([5000], 4, lambda: stock.RotatingKVCache(4096))
-    yield compare("Attend, full ring of 4,096, 4 queries", time_ours([5000], 4, window=4096), ring, 2)
+    yield compare(
+        "Attend, full ring of 4,096, 4 queries", time_ours([5000], 4, window=4096), ring, 2
+    )
     yield _prefill()

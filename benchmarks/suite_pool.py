@@ -48,7 +48,9 @@ def _paged_attention(name: str, lengths: Sequence[int]) -> Result:
     cache = fill(pool.open()[0].fork([0] * len(lengths)), n_layers, lengths)
     paged = best_time(our_step(cache, n_layers), n_layers)
     del pool, cache
-    return compare(f"Paged attend, {name}", paged, time_ours(lengths), 1 / 1.1, meaning="of unpaged")
+    return compare(
+        f"Paged attend, {name}", paged, time_ours(lengths), 1 / 1.1, meaning="of unpaged"
+    )
 
 
 def _forks() -> Iterator[Result]:

@@ -17,4 +17,6 @@ def run() -> Iterator[Result]:
             yield compare(name, ours, peer, target if n > 32 * K else 1, meaning="faster than bf16")
             if n > 32 * K and key_bits == value_bits:
                 same = time_stock([n], make=lambda b=key_bits: stock.QuantizedKVCache(bits=b), n=6)
-                yield compare(f"{name}, against mlx-lm's", ours, same, 15 if key_bits == 8 else None)
+                yield compare(
+                    f"{name}, against mlx-lm's", ours, same, 15 if key_bits == 8 else None
+                )

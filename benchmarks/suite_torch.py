@@ -70,7 +70,10 @@ def _candidates(lengths: list[int], n_queries: int) -> dict[str, Callable[[int],
     return {
         f"{backend.name.lower()}, {form}": through(backend, queries)
         for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION)
-        for form, queries in (("grouped", noise(1, 32, n_queries)), ("stacked", noise(1, 8, 4 * n_queries)))
+        for form, queries in (
+            ("grouped", noise(1, 32, n_queries)),
+            ("stacked", noise(1, 8, 4 * n_queries)),
+        )
     }
 
 

@@ -35,7 +35,9 @@ def causal_attention(
     if evicts:
         # A masked NaN still spoils a matrix product. Take such tokens out, and afterwards
         # spoil only the queries that see them.
-        sound = mx.isfinite(keys).all(-1, keepdims=True) & mx.isfinite(values).all(-1, keepdims=True)
+        sound = mx.isfinite(keys).all(-1, keepdims=True) & mx.isfinite(values).all(
+            -1, keepdims=True
+        )
         keys, values = mx.where(sound, keys, 0), mx.where(sound, values, 0)
     outputs = []
     for first in range(start, n_keys, chunk):

@@ -87,7 +87,9 @@ class KVCache:
         reserve = None if reserve is None else integer("reserve", reserve, 1)
         n_rows = integer("batch_size", batch_size, 1, MAX_ROWS)
         store = _contiguous_store(layout, target, n_rows, capacity, reserve)
-        self._set_up(store, Ledger.empty([spec.retention for spec in layout.layers], n_rows), capacity)
+        self._set_up(
+            store, Ledger.empty([spec.retention for spec in layout.layers], n_rows), capacity
+        )
 
     def _set_up(self, store: Store, ledger: Ledger, capacity: int) -> None:
         self._live_store: Store | None = store
@@ -400,9 +402,7 @@ class KVCache:
         made.metadata = dict(first.metadata)
         return made
 
-    def save(
-        self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None
-    ) -> None:
+    def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:
         """Write the live tokens to one safetensors file, atomically. The suffix is optional."""
         files.write(path, self._snapshot(self.metadata if metadata is None else metadata))
 

@@ -166,7 +166,10 @@ class ContiguousStore(Store):
             moves: dict[ContiguousStore, list[tuple[Run, Run]]] = {}
             for new_row, (store, row) in enumerate(rows):
                 for positions in ledger.layers[layer].ranges(new_row):
-                    old, new = store.runs(layer, row, positions), made.runs(layer, new_row, positions)
+                    old, new = (
+                        store.runs(layer, row, positions),
+                        made.runs(layer, new_row, positions),
+                    )
                     moves.setdefault(store, []).extend(zip(old, new, strict=True))
             for store, some in moves.items():
                 if some:

@@ -99,7 +99,10 @@ def unpack(text: str, tensors: Mapping[str, mx.array]) -> Snapshot:
             f"{sorted(set(names) ^ set(tensors))[:3]} are missing or extra"
         )
     for layer, name in enumerate(names):
-        shape, dtype = records_shape(layout, ledger, layer), layout.layers[layer].format.record_dtype
+        shape, dtype = (
+            records_shape(layout, ledger, layer),
+            layout.layers[layer].format.record_dtype,
+        )
         if (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
             raise CacheFileError(
                 f"its header describes {name} as {dtype_name(dtype)} of shape {list(shape)}, which "
@@ -160,7 +163,8 @@ def _check_container(path: Path) -> None:
     try:
         header = json.loads(text)
         header.pop("__metadata__", None)
-        end = 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0)
+        offsets = [integer("offset", n, 0) for e in header.values() for n in e["data_offsets"]]
+        end = 8 + length + max(offsets, default=0)
     except (KeyError, IndexError, TypeError, ValueError, RecursionError):
         raise CacheFileError("its safetensors header is damaged") from None
     if end > size:

@@ -90,7 +90,9 @@ class Layout:
             raise ValueError(f"`value_bits` needs an even `head_dim`, not {key_dim}.")
         retention = Retention()
         if window is not None:
-            retention = Retention(integer("window", window, 1, MAX_TOKENS // 2), keep, self.rollback)
+            retention = Retention(
+                integer("window", window, 1, MAX_TOKENS // 2), keep, self.rollback
+            )
             if keep >= window:
                 raise ValueError(
                     f"`keep` is {keep} but must be below the window of {window}, "

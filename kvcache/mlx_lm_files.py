@@ -135,15 +135,19 @@ def read(
     user_metadata = _under(metadata, "1." if older else "0.")
     try:
         if set(classes.values()) == {ADAPTER_CLASS}:
-            own = {name[len("0.tensors.") :]: x for name, x in tensors.items() if ".tensors." in name}
+            own = {
+                name[len("0.tensors.") :]: x for name, x in tensors.items() if ".tensors." in name
+            }
             saved = unpack(bytes(tensors["0.description"]).decode(), own)
             return replace(saved, metadata=user_metadata)
         numbers = _under(metadata, "0.") if older else None
         layers = [_layer(classes[str(i)], i, tensors, numbers) for i in range(len(classes))]
-        return snapshot_of(layers, user_metadata)
+        saved = snapshot_of(layers, user_metadata)
+        mx.eval(saved.records)
+        return saved
     except CacheFileError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         raise CacheFileError(
             f"it is a damaged mlx-lm prompt cache ({type(error).__name__}: {error})"
         ) from None

@@ -87,7 +87,9 @@ class Pool:
             key_bits=key_bits,
             value_bits=value_bits,
         )
-        self._capacity = integer("capacity", MAX_TOKENS if capacity is None else capacity, 1, MAX_TOKENS)
+        self._capacity = integer(
+            "capacity", MAX_TOKENS if capacity is None else capacity, 1, MAX_TOKENS
+        )
         self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), target)
         self._index = PrefixIndex(self._arenas.blocks, [spec.retention for spec in layout.kinds])
         self._hits = self._misses = self._reused_tokens = 0
@@ -142,7 +144,9 @@ class Pool:
         return hit
 
     def _pages_to_reach(self, offset: int, stop: int) -> int:
-        return sum(chain.pages_to_reach(offset, stop) for chain in PagedRow.empty(self._arenas).chains)
+        return sum(
+            chain.pages_to_reach(offset, stop) for chain in PagedRow.empty(self._arenas).chains
+        )
 
     def release(self, cache: KVCache, tokens: Tokens) -> None:
         """Consume a one-row cache, and keep its pages findable by open() until they are evicted.

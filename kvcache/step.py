@@ -66,7 +66,9 @@ class Step:
         self.highest = max(self.after.held)
         self.starts = before.held
         if keys is None:
-            self.starts = tuple(n - count for n, count in zip(before.held, self.counts, strict=True))
+            self.starts = tuple(
+                n - count for n, count in zip(before.held, self.counts, strict=True)
+            )
         dtype = self.spec.format.dtype
         self.casts = any(x is not None and x.dtype != dtype for x in (queries, keys, values))
         if queries is not None:

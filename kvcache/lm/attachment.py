@@ -53,7 +53,9 @@ class Attachment:
             return
         forward = functools.partial(self.model_class.__call__, self.model)
         self.profile: Profile = probe(self.model, forward, self._stock_caches)
-        self._refuse_partial({k: v for k, v in self.options.items() if k in ("window", "max_bytes")})
+        self._refuse_partial(
+            {k: v for k, v in self.options.items() if k in ("window", "max_bytes")}
+        )
         if self.profile.taken:
             self._configure()
         elif limits := self.options.keys() & {"capacity", "key_bits", "value_bits", "dtype"}:
@@ -76,7 +78,12 @@ class Attachment:
         layout = self._layout(options.get("window"), options.get("keep", 0))
         args = getattr(getattr(self.model, "language_model", self.model), "args", None)
         context = context_length(vars(args or getattr(self.model, "args", self)))
-        self.capacity = integer("capacity", options.get("capacity", min(context or MAX_TOKENS, MAX_TOKENS)), 1, MAX_TOKENS)
+        self.capacity = integer(
+            "capacity",
+            options.get("capacity", min(context or MAX_TOKENS, MAX_TOKENS)),
+            1,
+            MAX_TOKENS,
+        )
         if options.get("reserve") is not None:
             integer("reserve", options["reserve"], 1)
         self.target = options.get("target")
@@ -100,9 +107,14 @@ class Attachment:
         """The model's own windows, narrowed to `limit`. `keep` goes to the layers it narrows."""
         shape = dict(self.profile.shape)
         n_layers, own = shape["n_layers"], list(zip(shape["window"], shape["keep"], strict=True))
-        limits = [w if w is None else integer("window", w, 1) for w in one_each("window", limit, n_layers, "layer")]
+        limits = [
+            w if w is None else integer("window", w, 1)
+            for w in one_each("window", limit, n_layers, "layer")
+        ]
         chosen = []
-        for (window, kept), most, first in zip(own, limits, one_each("keep", keep, n_layers, "layer"), strict=True):
+        for (window, kept), most, first in zip(
+            own, limits, one_each("keep", keep, n_layers, "layer"), strict=True
+        ):
             if most is None:
                 chosen.append((window, first or kept))
             else:
@@ -177,18 +189,22 @@ class Attachment:
             problems.append(f"{n_layers} layers against the model's {len(self.profile.taken)}")
         else:
             for name in ("n_kv_heads", "head_dim", "value_dim", "window"):
-                pairs = zip(one_each(name, theirs[name], n_layers, "layer"), shape[name], strict=True)
+                pairs = zip(
+                    one_each(name, theirs[name], n_layers, "layer"), shape[name], strict=True
+                )
                 problems += [
                     f"{name} {mine} against the model's {wanted} in layer {layer}"
                     for layer, (mine, wanted) in enumerate(pairs)
-                    if mine != wanted and (name != "window" or (wanted and (mine or MAX_TOKENS) > wanted))
+                    if mine != wanted
+                    and (name != "window" or (wanted and (mine or MAX_TOKENS) > wanted))
                 ][:1]
         if problems:
             raise ValueError(
                 f"This cache was made for a model of another shape: {'; '.join(problems)}. "
                 "Make a new one with make_prompt_cache(model)."
             )
-        group.attachment, group.reused_layers = self, self.profile.reused_layers
+        group.attachment = self
+        group.reused_layers, group.mask_rank = self.profile.reused_layers, self.profile.mask_rank
 
     def report(self) -> Report:
         profile, reason = self.profile, self.profile.reason

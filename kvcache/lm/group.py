@@ -30,6 +30,7 @@ class Group:
         """Whether the running model's attention comes to routing.py."""
         self.reused_layers: frozenset[int] = frozenset()
         """Layers whose keys later layers attend to as well."""
+        self.mask_rank = 4
         self.fetched: dict[int, Any] = {}
         """What update_and_fetch() returned for those layers in this step."""
         self.deferred: Any = None
@@ -71,12 +72,18 @@ class Group:
             self._replace(_assemble(self.rows()))
         return self.cache
 
+    def abandon(self) -> None:
+        """Let go of the cache now, although something that will never use it holds this group."""
+        self._sharers.discard(self)
+        del self.cache
+
     def copy(self, batched: bool) -> "Group":
         self.cache._require_whole("be copied")
         return self._derive(Group(self.cache, batched, self._sharers))
 
     def _derive(self, other: "Group") -> "Group":
-        other.reused_layers, other.attachment = self.reused_layers, self.attachment
+        other.reused_layers, other.mask_rank = self.reused_layers, self.mask_rank
+        other.attachment = self.attachment
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
@@ -102,7 +109,9 @@ class Group:
 
     def can_trim(self, n: int) -> bool:
         """For a group of one row."""
-        keep = min(s.retention.keep if s.retention.window else 2**62 for s in self.cache._layout.kinds)
+        keep = min(
+            s.retention.keep if s.retention.window else 2**62 for s in self.cache._layout.kinds
+        )
         return n <= self.cache.trimmable[0] or 0 <= self.cache.offsets[0] - n <= keep
 
     def select(self, rows: Sequence[int]) -> None:

@@ -85,7 +85,9 @@ class KVCacheLayer:
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
         progress = self.group.cache._ledger.layers[self.index]
-        mask = CausalMask(progress.retention, progress.held, N, window_size, return_array)
+        mask = CausalMask(
+            progress.retention, progress.held, N, window_size, return_array, self.group.mask_rank
+        )
         return mask if self.group.routed else mask.value
 
     def size(self) -> int:

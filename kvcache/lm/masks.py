@@ -50,6 +50,8 @@ class CausalMask:
     n_tokens: int
     window: int | None
     as_array: bool
+    rank: int
+    """The number of axes in the mask of a ragged batch."""
 
     def implied_by(self, retention: Retention) -> bool:
         """Whether a layer that keeps so much hides by itself all that the mask would."""
@@ -69,7 +71,8 @@ class CausalMask:
                 return "causal"
         seen = mx.arange(n_keys)
         distance = mx.arange(longest, n_keys)[:, None] - seen
-        position = seen - (longest - mx.array(starts)[:, None, None, None] if ragged else 0)
+        padding = longest - mx.array(starts).reshape(-1, *[1] * (self.rank - 1)) if ragged else 0
+        position = seen - padding
         mask = (distance >= 0) & (position >= 0)
         mask &= (position < keep) | (distance < self.retention.span)
         return mask if self.implied_by(self.retention) else mask & (distance < self.window)

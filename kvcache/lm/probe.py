@@ -4,7 +4,8 @@ The model runs once on its own caches, and then on kvcache's `ops` target, which
 arithmetic. A way of running it is accepted only if the logits come out the same.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,25 +34,31 @@ class Profile:
     """Arguments for KVCache."""
     routed: bool = False
     reused_layers: frozenset[int] = frozenset()
+    mask_rank: int = 4
 
     def substitute(self, caches: list[Any], group: Group) -> list[Any]:
         """The model's own list, with layers of `group` in the places taken."""
-        group.reused_layers = self.reused_layers
+        group.reused_layers, group.mask_rank = self.reused_layers, self.mask_rank
         ours = {place: KVCacheLayer(group, i) for i, place in enumerate(self.taken)}
         chosen = iter([ours.get(place, cache) for place, cache in enumerate(leaves(caches))])
+        return _nested_like(caches, chosen)
 
-        def rebuilt(cache: Any) -> Any:
-            if isinstance(cache, stock.CacheList):
-                return stock.CacheList(*map(rebuilt, cache.caches))
-            return next(chosen)
 
-        return [rebuilt(cache) for cache in caches]
+def _nested_like(caches: Sequence[Any], flat: Iterator[Any]) -> list[Any]:
+    return [
+        stock.CacheList(*_nested_like(c.caches, flat))
+        if isinstance(c, stock.CacheList)
+        else next(flat)
+        for c in caches
+    ]
 
 
 Forward = Callable[..., mx.array]
 
 
-def _logits(forward: Forward, caches: list[Any], after: Callable[[], None] = lambda: None) -> mx.array:
+def _logits(
+    forward: Forward, caches: list[Any], after: Callable[[], None] = lambda: None
+) -> mx.array:
     outputs = []
     for tokens in _CALLS:
         outputs.append(forward(mx.array([tokens]), cache=caches))
@@ -90,14 +97,20 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
 
 
+def _empty_group(profile: Profile) -> Group:
+    return Group(KVCache(**profile.shape, capacity=16, reserve=16, target="ops"))
+
+
 class _Trial:
-    def __init__(self, forward: Forward, make_stock: Callable[[], list[Any]], wanted: mx.array) -> None:
+    def __init__(
+        self, forward: Forward, make_stock: Callable[[], list[Any]], wanted: mx.array
+    ) -> None:
         self.forward, self.make_stock, self.wanted = forward, make_stock, wanted
         self.reused: set[int] = set()
 
     def objection(self, profile: Profile) -> str | None:
         """Why the model cannot run this way, if it cannot."""
-        group = Group(KVCache(**profile.shape, capacity=16, reserve=16, target="ops"))
+        group = _empty_group(profile)
         watched = replace(profile, reused_layers=frozenset(range(len(profile.taken))))
         caches = watched.substitute(self.make_stock(), group)
         group.routed, unrouted = profile.routed, set()
@@ -121,6 +134,18 @@ class _Trial:
         if profile.routed and unrouted:
             return "it attends with a mask of its own"
         return None if self._agrees(got) else "its logits differ from those on its own cache"
+
+    def batch_error(self, profile: Profile) -> float:
+        """How far a ragged batch is from the same rows run alone."""
+        try:
+            rows = [profile.substitute(self.make_stock(), _empty_group(profile)) for _ in range(2)]
+            for caches, tokens in zip(rows, ([1, 2, 3, 4], [1]), strict=True):
+                self.forward(mx.array([tokens]), cache=caches)
+            batch = [layers[0].merge(layers) for layers in zip(*rows, strict=True)]
+            got = self.forward(mx.array([[5], [2]]), cache=batch)[:, 0]
+            return float(mx.abs(got - self.wanted[0, mx.array([4, 1])]).max())
+        except Exception:
+            return math.inf
 
     def _agrees(self, got: mx.array) -> bool:
         def distance(logits: mx.array) -> mx.array:
@@ -154,4 +179,11 @@ def probe(model: Any, forward: Forward, make_stock: Callable[[], list[Any]]) -> 
         profile = replace(profile, routed=False, reason=reason)
         if reason := trial.objection(profile):
             return replace(untouched, reason=reason)
-    return replace(profile, reused_layers=frozenset(trial.reused))
+    profile = replace(profile, reused_layers=frozenset(trial.reused))
+    if not profile.routed:
+        # Attention by hand may give its scores an axis for the query groups, as Gemma 2's does.
+        # A batch's mask then needs that axis too, or its rows would line up with the KV heads.
+        grouped = replace(profile, mask_rank=5)
+        if 4 * trial.batch_error(grouped) < trial.batch_error(profile):
+            return grouped
+    return profile

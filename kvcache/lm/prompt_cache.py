@@ -70,7 +70,12 @@ class PromptCache(LRUPromptCache):
         return None, tokens
 
     def insert_cache(
-        self, model: Any, tokens: list[int], prompt_cache: list[Any], *, cache_type: str = "assistant"
+        self,
+        model: Any,
+        tokens: list[int],
+        prompt_cache: list[Any],
+        *,
+        cache_type: str = "assistant",
     ) -> None:
         groups = groups_in(prompt_cache)
         attachment = groups[0].attachment if len(groups) == 1 else None

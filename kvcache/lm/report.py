@@ -28,6 +28,8 @@ class Report:
                 how = "fused"
             parts.append(f"{self.n_layers} layers {how}, target {self.target}")
         parts += [f"{n} keep their {name}" for name, n in Counter(self.kept).items()]
-        return f"kvcache: {'; '.join(parts) or 'not used'}" + (f" ({self.reason})" * bool(self.reason))
+        return f"kvcache: {'; '.join(parts) or 'not used'}" + (
+            f" ({self.reason})" * bool(self.reason)
+        )
 
     __repr__ = __str__

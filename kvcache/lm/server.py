@@ -38,7 +38,9 @@ class _Provider(stock.ModelProvider):
             if self.draft_model is not None:
                 shared = {k: self.options.get(k) for k in ("rollback", "target")}
                 capacity = getattr(attachment_of(self.model), "capacity", None)
-                logging.info("Draft model: %s", attach(self.draft_model, **shared, capacity=capacity))
+                logging.info(
+                    "Draft model: %s", attach(self.draft_model, **shared, capacity=capacity)
+                )
         except Exception:
             self.reset()
             raise
@@ -115,6 +117,14 @@ class _ServerPromptCache(PromptCache):
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         admitted, self.admitted = self.admitted, None
         return admitted or super().fetch_nearest_cache(model, tokens)
+
+    def insert_cache(
+        self, model: Any, tokens: list[int], prompt_cache: list[Any], **more: Any
+    ) -> None:
+        super().insert_cache(model, tokens, copy.deepcopy(prompt_cache), **more)
+        # The server's loop variables outlive the request, and would keep its pages pinned.
+        for group in groups_in(prompt_cache):
+            group.abandon()
 
 
 class _Refusal(BaseException):

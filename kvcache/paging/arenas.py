@@ -33,7 +33,9 @@ class Arenas:
     def __init__(self, layout: Layout, max_bytes: int, target: str | None) -> None:
         self.layout = layout
         self.geometry = geometry = Geometry(layout)
-        n_pages = min(max_bytes // geometry.page_bytes, _MAX_STRIPS // max(geometry.strips_per_page))
+        n_pages = min(
+            max_bytes // geometry.page_bytes, _MAX_STRIPS // max(geometry.strips_per_page)
+        )
         if n_pages < sum(geometry.lanes):
             least = sum(geometry.lanes) * geometry.page_bytes
             raise ValueError(

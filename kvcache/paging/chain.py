@@ -129,7 +129,9 @@ class Chain:
         trail = self.allocator.untag(as_numpy(self.trail)).tolist()
         later = [NONE] * (self.dropped - len(trail)) + trail + rest
         unsound = min(max(self.sound_from - self.n_kept, 0), len(later))
-        return (kept if self.kept_sound else [NONE] * len(kept)) + [NONE] * unsound + later[unsound:]
+        return (
+            (kept if self.kept_sound else [NONE] * len(kept)) + [NONE] * unsound + later[unsound:]
+        )
 
     def pages_to_reach(self, offset: int, stop: int) -> int:
         """The most further pages that going from `offset` to `stop` can need at one time."""

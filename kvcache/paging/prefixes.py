@@ -43,7 +43,9 @@ class Hit:
 def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     if a == b:
         return len(a)
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    return next(
+        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
+    )
 
 
 class PrefixIndex:

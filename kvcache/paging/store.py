@@ -40,7 +40,9 @@ class PagedRow:
     @classmethod
     def empty(cls, arenas: Arenas, namespace: Hashable = None) -> "PagedRow":
         kinds = zip(arenas.layout.kinds, arenas.geometry.lanes, strict=True)
-        return cls([Chain(arenas.blocks, spec.retention, lanes) for spec, lanes in kinds], namespace)
+        return cls(
+            [Chain(arenas.blocks, spec.retention, lanes) for spec, lanes in kinds], namespace
+        )
 
     def update_promise(self, offset: int) -> None:
         if (reservation := self.reservation) is not None:
@@ -242,7 +244,9 @@ class PagedStore(Store):
                 progress = ledger.layers[self.layout.kind_of.index(kind)]
                 for row, chain in enumerate(chains):
                     oldest = progress.oldest[row]
-                    if oldest > chain.retention.keep:  # The blocks on both sides of the gap are partial.
+                    if (
+                        oldest > chain.retention.keep
+                    ):  # The blocks on both sides of the gap are partial.
                         chain.dropped = max(oldest // PAGE_TOKENS - chain.n_kept, 0)
                         chain.sound_from, chain.kept_sound = oldest // PAGE_TOKENS + 1, False
                     wanted.append((chain, n_blocks(progress.held[row]) - chain.dropped))

@@ -26,7 +26,9 @@ class PageTable:
         chains = self._chains
         pages, lanes = chains[0].allocator.pages, chains[0].lanes
         stale, self._stale = self._stale, {}
-        if self._array is None or any(len(chains[row].blocks) > self._array.shape[1] for row in stale):
+        if self._array is None or any(
+            len(chains[row].blocks) > self._array.shape[1] for row in stale
+        ):
             width = max(8, 1 << max(len(chain.blocks) for chain in chains).bit_length())
             table = np.zeros((len(chains), width, lanes), np.int32)
             for row, chain in enumerate(chains):

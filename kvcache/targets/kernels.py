@@ -136,8 +136,13 @@ class KernelTarget(Target):
             )
             longest = max([row.count for row in plan.rows])
             groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
-            launch = Launch.prepare(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
-            prepared = plan.prepared["append"] = launch, self._upload(region, plan, "append", _plan_fields(plan))
+            launch = Launch.prepare(
+                kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest)
+            )
+            prepared = plan.prepared["append"] = (
+                launch,
+                self._upload(region, plan, "append", _plan_fields(plan)),
+            )
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
@@ -157,7 +162,10 @@ class KernelTarget(Target):
             launch = Launch.prepare(
                 kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64)
             )
-            prepared = plan.prepared["gather"] = launch, self._upload(region, plan, "gather", _plan_fields(plan))
+            prepared = plan.prepared["gather"] = (
+                launch,
+                self._upload(region, plan, "gather", _plan_fields(plan)),
+            )
         inputs = [prepared[1]]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
@@ -196,7 +204,13 @@ class KernelTarget(Target):
         return out if merge is None else merge([plan_array, out])[0]
 
     def _prepare_attend(
-        self, region: Region, plan: Plan, scoring: Scoring, shape: Sequence[int], append: bool, sinks: bool
+        self,
+        region: Region,
+        plan: Plan,
+        scoring: Scoring,
+        shape: Sequence[int],
+        append: bool,
+        sinks: bool,
     ) -> tuple[Launch, Launch | None, mx.array]:
         n_rows, n_heads, n_queries, _ = shape
         spec, simdgroups = plan.spec, self.tuning.simdgroups

@@ -57,7 +57,9 @@ class OpsTarget(Target):
 
     def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
         dtype = record_format.record_dtype
-        return self.adopt(mx.zeros((strips, slots, record_format.record_bytes // dtype.size), dtype))
+        return self.adopt(
+            mx.zeros((strips, slots, record_format.record_bytes // dtype.size), dtype)
+        )
 
     def adopt(self, records: mx.array) -> Allocation:
         return Allocation(records, ticket=records)

@@ -35,6 +35,6 @@ def split_history(tuning: Tuning, lengths: Sequence[int], per_split: int) -> tup
     wanted = max(1, tuning.threadgroups // per_split)
     size = max(tuning.least_split, -(-sum(lengths) // wanted))
     if max(lengths) <= tuning.whole_row:
-        size = tuning.whole_row
+        size = max(size, tuning.whole_row)
     size = -(-size // 16) * 16
     return size, [max(1, -(-length // size)) for length in lengths]

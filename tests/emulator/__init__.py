@@ -61,7 +61,9 @@ class Kernel:
         if key not in self.variants:
             source = generated_source(self.definition, inputs, options)
             self.variants[key] = compiled = compile_kernel(source)
-            metal_rules.check_variant(source, compiled.buffers, compiled.library.threadgroup_bytes())
+            metal_rules.check_variant(
+                source, compiled.buffers, compiled.library.threadgroup_bytes()
+            )
         return self.variants[key]
 
     def __call__(self, *, inputs, **options):
@@ -70,7 +72,9 @@ class Kernel:
         named = dict(zip(self.definition["input_names"], inputs, strict=True))
         views = {name: raw_view(x) for name, x in named.items()}
         shapes = zip(options["output_shapes"], options["output_dtypes"], strict=True)
-        outputs = dict(zip(self.definition["output_names"], itertools.starmap(mx.zeros, shapes), strict=True))
+        outputs = dict(
+            zip(self.definition["output_names"], itertools.starmap(mx.zeros, shapes), strict=True)
+        )
         for name, array in outputs.items():
             views[name] = raw_view(array)
             views[name][...] = np.iinfo(views[name].dtype).max  # NaN, in every float type

@@ -35,7 +35,7 @@ class Buffer:
         before = -sum(min(r, 0) for r in reach)
         size = before + sum(max(r, 0) for r in reach) + view.itemsize if view.size else 0
         self.address, self.copy, self.pages = view.ctypes.data, None, None
-        if not 0 < size <= _LARGEST_GUARDED:
+        if size == 0 or (size > _LARGEST_GUARDED and not SANITIZE):
             return
         lowest = (ctypes.c_uint8 * size).from_address(view.ctypes.data - before)
         self.original = np.frombuffer(lowest, np.uint8)
@@ -62,7 +62,10 @@ class Buffer:
         if self.copy is None:
             return
         if self.pages is not None:
-            around = self.pages[self.start - 32 : self.start], self.pages[self.start + len(self.copy) :]
+            around = (
+                self.pages[self.start - 32 : self.start],
+                self.pages[self.start + len(self.copy) :],
+            )
             assert (np.concatenate(around) == _CANARY).all(), f"a write outside `{name}`"
             self._spare.setdefault(len(self.pages), []).append(self.pages)
         if may_change:

@@ -17,7 +17,11 @@ SANITIZE = os.environ.get("KVCACHE_TEST_SANITIZE") == "1"
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"]
 FLAGS += ["-Wno-attributes", "-Wno-unknown-pragmas", "-fno-gnu-unique", "-Werror=narrowing"]
 if SANITIZE:
-    FLAGS += ["-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
+    FLAGS += [
+        "-g1",
+        "-fsanitize=address,undefined,float-cast-overflow",
+        "-fno-sanitize-recover=all",
+    ]
 
 _PARAMETER = re.compile(r"^\s*(.+?) (\w+) \[\[(buffer\(\d+\)|\w+)\]\]", re.MULTILINE)
 _ENTRY = """
@@ -41,7 +45,9 @@ def _build(text, mode=ctypes.RTLD_LOCAL):
             source.write_text(text)
             command = [COMPILER, *FLAGS, "-x", "c++", "-", "-o", f"{folder}/out.so"]
             environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
-            done = subprocess.run(command, input=text, capture_output=True, text=True, env=environment)
+            done = subprocess.run(
+                command, input=text, capture_output=True, text=True, env=environment
+            )
             if done.returncode:
                 raise RuntimeError(f"{source} does not compile:\n{done.stderr[:4000]}")
             os.replace(f"{folder}/out.so", library)
@@ -65,7 +71,9 @@ class Compiled:
 @cache
 def compile_kernel(source):
     runtime()
-    name, signature = re.search(r"\[\[kernel\]\] void (\w+)\((.*?)\) \{", source, re.DOTALL).groups()
+    name, signature = re.search(
+        r"\[\[kernel\]\] void (\w+)\((.*?)\) \{", source, re.DOTALL
+    ).groups()
     buffers, arguments = [], []
     for declared, parameter, attribute in _PARAMETER.findall(signature):
         if not attribute.startswith("buffer"):
@@ -74,7 +82,9 @@ def compile_kernel(source):
         pointer = f"({declared[:-1]}*)arguments[{len(buffers)}]"
         arguments.append(f"*{pointer}" if declared.endswith("&") else pointer)
         buffers.append(parameter)
-    body = source.replace("THREADGROUP_ARRAY threadgroup", "THREADGROUP_ARRAY EMULATED_THREADGROUP_ARRAY")
+    body = source.replace(
+        "THREADGROUP_ARRAY threadgroup", "THREADGROUP_ARRAY EMULATED_THREADGROUP_ARRAY"
+    )
     entry = _ENTRY.format(name=name, arguments=", ".join(arguments))
     shim = (HERE / "metal_shim.h").read_text().replace("#pragma once", "")
     return Compiled(source, _build(shim + body + entry), buffers)

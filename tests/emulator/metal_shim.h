@@ -19,8 +19,15 @@ typedef long int64_t;
 typedef unsigned long uint64_t;
 
 struct uint3 { uint x, y, z; };
-struct alignas(8) uint2 { uint x, y; };
-struct alignas(16) uint4 { uint x, y, z, w; };
+// MLX's CPU buffers are less aligned than Metal's. Under the sanitizers kernels always work on
+// aligned copies, so there every vector load is checked.
+#ifdef __SANITIZE_ADDRESS__
+#define ALIGNED(n) alignas(n)
+#else
+#define ALIGNED(n)
+#endif
+struct ALIGNED(8) uint2 { uint x, y; };
+struct ALIGNED(16) uint4 { uint x, y, z, w; };
 struct float2 {
   float x, y;
   float2() = default;

@@ -1,0 +1,63 @@
+import os
+
+import emulator
+import mlx.core as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+import kvcache.targets
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ.pop("KVCACHE_TARGET", None)
+# Float32 products are otherwise rounded to tf32 on CUDA, in stock attention and in the models.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+_ON_GPU = [name for name in ("metal", "cuda") if kvcache.targets.available(name)]
+KERNEL_TARGETS = [pytest.param(name, id=name) for name in _ON_GPU]
+if emulator.USABLE and not _ON_GPU:
+    emulator.install()
+    KERNEL_TARGETS.append(pytest.param("metal", id="emulator"))
+
+
+def pytest_report_header():
+    names = ["ops", *(param.id for param in KERNEL_TARGETS)]
+    return f"targets: {', '.join(names)} on {mx.device_info().get('device_name')}"
+
+
+def pytest_sessionstart():
+    # A run that is meant to cover the kernels must not pass without them.
+    wanted = os.environ.get("KVCACHE_TEST_REQUIRE")
+    if wanted and wanted not in [param.id for param in KERNEL_TARGETS]:
+        pytest.exit(f"KVCACHE_TEST_REQUIRE={wanted}, which is not available here", returncode=1)
+
+
+@pytest.fixture(params=["ops", *KERNEL_TARGETS])
+def target(request, monkeypatch):
+    """Every target present. Naming it rules out a silent fallback."""
+    monkeypatch.setenv("KVCACHE_TARGET", request.param)
+    return request.param
+
+
+@pytest.fixture(params=KERNEL_TARGETS)
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("KVCACHE_TARGET", request.param)
+    return request.param
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    if "emulator" not in [param.id for param in KERNEL_TARGETS]:
+        pytest.skip("needs the emulator, which runs on Linux without a GPU")
+    monkeypatch.setenv("KVCACHE_TARGET", "metal")
+    return emulator
+
+
+@pytest.fixture(params=["contiguous", "paged"])
+def make(request, target):
+    """Builds caches of either placement, on every target."""
+    from support import new_cache
+
+    return lambda **options: new_cache(paged=request.param == "paged", **options)

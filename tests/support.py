@@ -1,0 +1,84 @@
+"""Small helpers that many tests share."""
+
+import gc
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+
+from kvcache import KVCache, Pool
+
+BF16, F16, F32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+MLX_TYPES = {BF16: mx.bfloat16, F16: mx.float16, F32: mx.float32}
+SMALL = {"n_layers": 1, "n_kv_heads": 2, "head_dim": 16}
+
+
+def new_cache(paged=False, **options):
+    options = SMALL | options
+    if not paged:
+        return KVCache(**{"capacity": 512} | options)
+    options.pop("reserve", None)
+    n_rows = options.pop("batch_size", 1)
+    return Pool(**{"max_bytes": 2**22} | options).open()[0].fork([0] * n_rows)
+
+
+def to_mlx(x):
+    return mx.array(np.ascontiguousarray(x).view(f"u{x.itemsize}")).view(MLX_TYPES[x.dtype])
+
+
+def to_numpy(x):
+    dtype = next(key for key, value in MLX_TYPES.items() if value == x.dtype)
+    return np.array(x.view({2: mx.uint16, 4: mx.uint32}[x.itemsize])).view(dtype)
+
+
+def noise(rng, shape, dtype=BF16):
+    return rng.standard_normal(shape).astype(dtype)
+
+
+def assert_same_bits(got, wanted):
+    got, wanted = (to_numpy(x) if isinstance(x, mx.array) else x for x in (got, wanted))
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    np.testing.assert_array_equal(*(np.ascontiguousarray(x).view(np.uint8) for x in (got, wanted)))
+
+
+def assert_holds(cache, reference):
+    assert cache.offsets == reference.offsets
+    for row, layers in enumerate(reference.rows):
+        for layer, pair in enumerate(layers):
+            got = cache.read(layer, row)
+            if pair is None:
+                assert got[0].shape[2] == got[1].shape[2] == 0
+                continue
+            for bits, mine, wanted in zip(
+                reference.bits, got, reference.read(layer, row), strict=True
+            ):
+                if bits is None:
+                    assert_same_bits(mine, wanted)
+                else:  # Equal as numbers: a decoded NaN or zero has no particular sign.
+                    np.testing.assert_array_equal(to_numpy(mine).astype(F32), wanted.astype(F32))
+
+
+def numbered(positions, n_rows=1, heads=2, dim=16):
+    """Tokens whose every element is the given number."""
+    column = mx.array(list(positions), mx.float32).astype(mx.bfloat16)[:, None]
+    return mx.broadcast_to(column, (n_rows, heads, column.shape[0], dim))
+
+
+def feed(cache, positions, n_layers=1, lengths=None):
+    tokens = numbered(positions, len(cache.offsets))
+    for layer in range(n_layers):
+        cache.append(layer, tokens, -tokens, lengths)
+    return cache
+
+
+def held(cache, layer=0, row=0):
+    """The numbers of the tokens that feed() put in."""
+    keys, values = cache.read(layer, row)
+    assert mx.array_equal(keys, -values)
+    return [round(x) for x in keys[0, -1, :, -1].tolist()]
+
+
+def active_memory():
+    gc.collect()
+    mx.synchronize()
+    return mx.get_active_memory()

@@ -1,0 +1,265 @@
+import mlx.core as mx
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import ReferenceCache, attention, visible
+from support import (
+    BF16,
+    F16,
+    F32,
+    MLX_TYPES,
+    assert_holds,
+    assert_same_bits,
+    new_cache,
+    noise,
+    to_mlx,
+    to_numpy,
+)
+
+from kvcache import RollbackError, targets
+from kvcache.targets import tuning
+
+TOLERANCE = {BF16: 0.02, F16: 0.003, F32: 2e-5}
+
+
+def error(got, wanted):
+    return np.linalg.norm(to_numpy(got).astype(np.float64) - wanted) / np.linalg.norm(wanted)
+
+
+class Pair:
+    """A cache and its reference, fed the same random tokens."""
+
+    def __init__(self, make, dims=(16, 16), heads=(4, 2), dtype=BF16, n_rows=1, **options):
+        self.rng, self.dtype, self.n_rows = np.random.default_rng(0), dtype, n_rows
+        self.dims, self.heads = dims, heads
+        shape = {"n_kv_heads": heads[1], "head_dim": dims[0], "value_dim": dims[1]}
+        self.cache = make(**shape, dtype=MLX_TYPES[dtype], batch_size=n_rows, **options)
+        bits = options.get("key_bits"), options.get("value_bits")
+        self.reference = ReferenceCache(
+            [options.get("window")], options.get("keep", 0), n_rows, *bits
+        )
+
+    def tokens(self, n):
+        sizes = zip((*self.heads, self.heads[1]), (self.dims[0], *self.dims), strict=True)
+        return [noise(self.rng, (self.n_rows, heads, n, dim), self.dtype) for heads, dim in sizes]
+
+    def append(self, n, lengths=None):
+        _, keys, values = self.tokens(n)
+        self.cache.append(0, to_mlx(keys), to_mlx(values), lengths)
+        self.reference.append(0, keys, values, lengths)
+
+    def attend(self, n, lengths=None, tokens=None, append=True, sinks=None, **options):
+        queries, keys, values = tokens or self.tokens(n)
+        new = [to_mlx(keys), to_mlx(values)] if append else []
+        their_sinks = None if sinks is None else to_mlx(sinks)
+        got = self.cache.attend(
+            0, to_mlx(queries), *new, lengths=lengths, sinks=their_sinks, **options
+        )
+        if append:
+            self.reference.append(0, keys, values, lengths)
+        return got, self.reference.attend(0, queries, lengths, sinks=sinks, **options)
+
+    def check(self, n, *args, **options):
+        got, wanted = self.attend(n, *args, **options)
+        assert got.shape == wanted.shape
+        assert error(got, wanted) < TOLERANCE[self.dtype]
+        assert not to_numpy(got).astype(F32)[wanted == 0].any()
+
+
+@pytest.fixture
+def many_splits(monkeypatch):
+    """Cut even short rows into splits, and send plans as differences."""
+    for name in ("metal", "cuda"):
+        eager = tuning.Tuning(4, 512, least_split=16, whole_row=0, slow_uploads=True)
+        monkeypatch.setattr(targets._targets[name], "tuning", eager)
+
+
+SHAPES = [
+    ((64, 64), (6, 2), BF16),
+    ((80, 80), (1, 1), F16),
+    ((96, 64), (16, 1), BF16),
+    ((128, 128), (8, 2), BF16),
+    ((256, 128), (2, 2), F16),
+    ((64, 256), (5, 1), F32),
+    ((40, 24), (4, 2), F32),
+]
+
+
+@pytest.mark.parametrize(("dims", "heads", "dtype"), SHAPES)
+def test_every_head_size_and_call_length(target, dims, heads, dtype):
+    pair = Pair(new_cache, dims, heads, dtype, window=50, keep=3)
+    for n in (1, 2, 30, 8, 9, 3, 70, 1, 7):
+        pair.check(n)
+    assert_holds(pair.cache, pair.reference)
+
+
+@pytest.mark.parametrize(("window", "keep"), [(None, 0), (1, 0), (2, 1), (5, 0), (40, 20)])
+def test_ragged_rows_in_many_splits(make, many_splits, window, keep):
+    pair = Pair(make, n_rows=3, window=window, keep=keep, rollback=0)
+    pair.check(90, [90, 0, 17])
+    for n, lengths in ((1, None), (1, None), (1, None), (8, [8, 3, 0]), (4, [0, 4, 1]), (8, None)):
+        pair.check(n, lengths)
+    assert_holds(pair.cache, pair.reference)
+
+
+@pytest.mark.parametrize("window", [None, 12])
+@pytest.mark.parametrize("softcap", [None, 1.5])
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_softcap_sinks_and_scale(target, many_splits, window, softcap, with_sinks):
+    pair = Pair(new_cache, dtype=F32, n_rows=2, window=window)
+    sinks = np.array([3, -2, 0, 50], F32) if with_sinks else None
+    for n, lengths in ((2, [2, 1]), (150, None), (1, None), (5, [0, 5])):
+        pair.check(n, lengths, softcap=softcap, sinks=sinks, scale=0.7)
+
+
+@pytest.mark.parametrize("window", [None, 10])
+def test_attending_without_keys_reads_the_newest_positions(make, window):
+    pair = Pair(make, n_rows=2, window=window)
+    pair.append(60, [60, 14])
+    for n, lengths in ((1, None), (8, None), (14, None), (4, [2, 0])):
+        pair.check(n, lengths, append=False)
+    assert pair.cache.offsets == [60, 14]
+    with pytest.raises(ValueError, match="15 queries but layer 0 holds only 14"):
+        pair.attend(15, append=False)
+    if window:
+        with pytest.raises(RollbackError, match="`rollback` of at least 29"):
+            pair.attend(30, [30, 1], append=False)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize(("n_old", "n_new"), [(300, 1), (1500, 1), (200, 3)])
+def test_error_is_within_one_and_a_half_times_stock_attentions(kernels, dtype, n_old, n_new):
+    pair = Pair(new_cache, (64, 64), (16, 2), dtype, capacity=2000)
+    pair.append(n_old)
+    tokens = pair.tokens(n_new)
+    got, wanted = pair.attend(n_new, tokens=tokens)
+    keys, values = pair.cache.read(0)
+    stock = mx.fast.scaled_dot_product_attention(
+        to_mlx(tokens[0]), keys, values, scale=1 / 8, mask="causal"
+    )
+    assert error(got, wanted) <= 1.5 * error(stock, wanted)
+    if dtype != F32:  # Stock attention on a CPU is a low bar, so compare with perfect rounding too.
+        assert error(got, wanted) <= 1.1 * error(to_mlx(wanted.astype(dtype)), wanted)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_large_logits_stay_finite(target, many_splits, sign):
+    pair = Pair(new_cache, dtype=F32)
+    for n in (40, 1, 4):
+        queries, keys, values = pair.tokens(n)
+        pair.check(n, tokens=[sign * 300 * np.abs(queries), 300 * np.abs(keys), values])
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("n", [1, 6, 30])
+def test_nan_in_trimmed_evicted_padded_or_foreign_slots_stays_there(make, bits, n):
+    pair = Pair(make, n_rows=2, window=10, key_bits=bits, value_bits=bits)
+    nan = mx.full((2, 2, 40, 16), mx.nan)
+    pair.cache.append(0, nan, nan)
+    pair.cache.append(0, *map(to_mlx, pair.tokens(12)[1:]), lengths=[12, 0])
+    pair.cache.append(0, nan, nan, [5, 5])
+    pair.cache.trim([5, 0])
+    queries, keys, values = pair.tokens(n + 1)
+    for x in (queries, keys, values):
+        x[:, :, n] = np.nan
+    out = pair.cache.attend(0, *map(to_mlx, (queries, keys, values)), lengths=[n, n])
+    assert mx.isfinite(out[0]).all()
+    assert mx.isnan(out[1, :, 0]).all() and not out[:, :, n].any()
+
+
+@pytest.mark.parametrize("n", [8, 40])
+def test_a_nan_reaches_only_the_queries_whose_window_holds_it(make, n):
+    pair = Pair(make, window=3)
+    pair.append(5)
+    queries, keys, values = pair.tokens(n)
+    values[0, 0, 2, 5] = np.nan
+    out = pair.cache.attend(0, *map(to_mlx, (queries, keys, values)))
+    assert np.flatnonzero(mx.isnan(out[0, 0]).any(-1)).tolist() == [2, 3, 4]
+    assert mx.isfinite(out[0, 2:]).all()
+
+
+def test_equal_inputs_give_equal_bits(make, many_splits):
+    outputs = []
+    for _ in range(3):
+        pair = Pair(make)
+        pair.append(200)
+        outputs.append(pair.attend(4)[0])
+    assert_same_bits(outputs[0], outputs[1])
+    assert_same_bits(outputs[0], outputs[2])
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+@settings(max_examples=20)
+@given(
+    calls=st.lists(st.sampled_from([1, 2, 3, 8, 9, 25]), min_size=1, max_size=7),
+    window=st.sampled_from([None, 3, 9, 30]),
+    keep=st.integers(0, 2),
+    row=st.integers(0, 1),
+)
+def test_neither_the_split_into_calls_nor_a_neighbour_matters(make, bits, calls, window, keep, row):
+    options = {
+        "window": window,
+        "keep": keep if window else 0,
+        "key_bits": bits,
+        "value_bits": bits,
+    }
+    whole, pieces = Pair(make, **options), Pair(make, n_rows=2, **options)
+    tokens = whole.tokens(sum(calls))
+    at_once, wanted = whole.attend(sum(calls), tokens=tokens)
+    outputs, done = [], 0
+    for n in calls:
+        mixed, lengths = pieces.tokens(n), [int(pieces.rng.integers(0, n + 1))] * 2
+        for x, own in zip(mixed, tokens, strict=True):
+            x[row] = own[0, :, done : done + n]
+        lengths[row], done = n, done + n
+        outputs.append(pieces.attend(n, lengths, mixed)[0][row : row + 1])
+    for got in (at_once, mx.concatenate(outputs, axis=2)):
+        assert error(got, wanted) < TOLERANCE[BF16]
+    for a, b in zip(whole.cache.read(0), pieces.cache.read(0, row), strict=True):
+        assert_same_bits(a, b)
+
+
+def test_inputs_may_have_any_strides(target):
+    rng, cache = np.random.default_rng(0), new_cache(dtype=mx.float32)
+    wide = mx.array(noise(rng, (1, 3, 8, 32), F32)).swapaxes(1, 2)
+    queries, keys, values = wide[:, :4, :, ::2], wide[:, 4:6, ::-1, 1::2], wide[:, 6:, :, 3:19]
+    sinks = mx.arange(8.0)[::2]
+    plain = [np.array(x)[0] for x in (queries, keys, values)]
+    wanted = attention(*plain, sinks=np.array(sinks))
+    assert error(cache.attend(0, queries, keys, values, sinks=sinks)[0], wanted) < TOLERANCE[F32]
+
+
+def test_a_decode_step_is_one_launch_and_no_gather(emulated):
+    pair = Pair(new_cache, n_rows=2, window=20, keep=2)
+    pair.append(50, [50, 3])
+    emulated.launches.clear()
+    pair.attend(8)
+    assert emulated.launches == ["attend"]
+
+
+def test_long_prefill_on_a_sliding_layer_costs_tokens_times_window(monkeypatch):
+    products, stock = [], mx.fast.scaled_dot_product_attention
+
+    def counting(queries, keys, values, **options):
+        products.append(queries.shape[2] * keys.shape[2])
+        return stock(queries, keys, values, **options)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", counting)
+    tokens = mx.zeros((1, 2, 8192, 16))
+    new_cache(window=128, keep=4, target="ops").attend(0, tokens, tokens, tokens)
+    assert 8192 * 128 < sum(products) <= 2 * 8192 * 128
+
+
+def test_the_output_has_the_queries_dtype_and_an_empty_call_is_empty(target):
+    cache, x = new_cache(), mx.ones((1, 2, 3, 16))
+    assert cache.attend(0, x, x, x).dtype == mx.float32
+    assert cache.attend(0, x[:, :, :0], x[:, :, :0], x[:, :, :0]).shape == (1, 2, 0, 16)
+    assert not cache.attend(0, x, x, x, lengths=[0]).any()
+    assert cache.offsets == [3]
+
+
+def test_the_reference_itself():
+    assert visible(6, 4, 1) == [0, 4, 5, 6]
+    values = np.arange(3.0).reshape(1, 3, 1)
+    assert attention(np.zeros((1, 2, 1)), values, values, window=2).ravel().tolist() == [0.5, 1.5]

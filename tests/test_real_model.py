@@ -1,0 +1,86 @@
+"""SmolLM2-135M-Instruct gives the stock cache's greedy tokens.
+
+It runs in float32: in bfloat16 the CPU's stock attention is the less exact of the two, and close
+calls between tokens could go either way.
+"""
+
+import json
+import shutil
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm.models import cache as stock
+from mlx_lm.models.base import create_causal_mask
+
+from kvcache.lm import PromptCache, attach, detach
+
+pytestmark = pytest.mark.real_model
+NAME, N = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
+TEXTS = ["The capital of France is", "One, two,"]
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    model, tokenizer = mlx_lm.load(NAME)
+    model.set_dtype(mx.float32)
+    return model, tokenizer, [mlx_lm.generate(model, tokenizer, t, max_tokens=N) for t in TEXTS]
+
+
+@pytest.fixture
+def real(loaded):
+    yield loaded
+    detach(loaded[0])
+
+
+def test_generate_and_batch_generate(target, real):
+    model, tokenizer, wanted = real
+    report = attach(model)
+    assert (report.path, report.target) == ("fused", target)
+    assert "Paris" in wanted[0]
+    assert mlx_lm.generate(model, tokenizer, TEXTS[0], max_tokens=N) == wanted[0]
+    prompts = [tokenizer.encode(text) for text in TEXTS]
+    assert mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=N).texts == wanted
+
+
+def test_a_sliding_run_equals_a_masked_full_history(target, real):
+    class Masked(stock.KVCache):
+        def make_mask(self, n, **_):
+            return create_causal_mask(n, self.offset, window_size=4)
+
+    model, tokenizer, unlimited = real
+    caches = [Masked() for _ in model.layers]
+    wanted = mlx_lm.generate(model, tokenizer, TEXTS[0], max_tokens=10, prompt_cache=caches)
+    attach(model, window=4, rollback=0)
+    assert mlx_lm.generate(model, tokenizer, TEXTS[0], max_tokens=10) == wanted
+    assert not wanted.startswith(unlimited[0])
+
+
+def test_reuse_changes_no_answer(target, real):
+    model, tokenizer, wanted = real
+    attach(model, max_bytes="8MB")
+    stored, prompt = PromptCache(), tokenizer.encode(TEXTS[0])
+    earlier, caches = [*prompt[:3], 100, 200], stock.make_prompt_cache(model)
+    model(mx.array([earlier]), cache=caches)
+    stored.insert_cache("model", earlier, caches)
+    caches, rest = stored.fetch_nearest_cache("model", prompt)
+    assert rest == prompt[3:]
+    assert mlx_lm.generate(model, tokenizer, rest, max_tokens=N, prompt_cache=caches) == wanted[0]
+
+
+def test_the_server(real, tmp_path):
+    pytest.importorskip("openai")
+    from serving import server
+
+    model, tokenizer, wanted = real
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
+    tokenizer.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(vars(model.args)))
+    with server(tmp_path, "--max-bytes", "32MB") as client:
+        for n_reused in (0, 4):
+            options = {"model": "default_model", "max_tokens": N, "temperature": 0}
+            response = client.completions.create(prompt=TEXTS[0], **options)
+            assert response.choices[0].text.strip() == wanted[0].strip()
+            assert response.usage.prompt_tokens_details.cached_tokens == n_reused
+    shutil.rmtree(tmp_path)
