@@ -17,7 +17,6 @@ KV_HEADS, QUERY_HEADS, HEAD_DIM, LAYERS = 8, 32, 128, 32
 TOKEN_BYTES = KV_HEADS * HEAD_DIM * 2 * 2
 K = 1024
 RAGGED = [512 * (i + 1) for i in range(16)]
-SKEWED = [8192] + [512] * 15
 
 
 @dataclass
@@ -70,7 +69,7 @@ def clean() -> None:
 def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: int = 40) -> Timing:
     """With `overlap`, a step is built while the one before runs, as in mlx-lm's generate_step."""
     totals, hosts, previous = [], [], None
-    for _ in range(n + 6):
+    for _ in range(n + 3):
         start = time.perf_counter()
         out = step()
         mx.async_eval(out)
@@ -79,13 +78,27 @@ def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: 
         totals.append(time.perf_counter() - start)
         previous = out if overlap else None
     mx.eval(out)
-    return Timing(*(statistics.median(times[6:]) * 1e6 / n_layers for times in (totals, hosts)))
+    return Timing(*(statistics.median(times[3:]) * 1e6 / n_layers for times in (totals, hosts)))
 
 
-def best_time(step: Callable[[], Any], n_layers: int, n: int = 40) -> Timing:
-    """With and without overlap, whichever is faster: it does not suit every cache."""
-    timings = [time_steps(step, n_layers, overlap, n) for overlap in (True, False)]
-    return min(timings, key=lambda timing: timing.median)
+def race(
+    steps: Sequence[Callable[[], Any]],
+    n_layers: int,
+    overlaps: Sequence[bool] = (True, False),
+    rounds: int = 4,
+    n: int = 12,
+) -> list[Timing]:
+    """Each contestant's best median, over rounds in which all take turns.
+
+    Taking turns gives everybody the same share of a busy host. Overlap does not suit every cache,
+    so each is run with and without.
+    """
+    timings = [
+        [time_steps(step, n_layers, overlap, n) for step in steps]
+        for _ in range(rounds)
+        for overlap in overlaps
+    ]
+    return [min(own, key=lambda timing: timing.median) for own in zip(*timings, strict=True)]
 
 
 def noise(n_rows: int, heads: int, n_tokens: int) -> mx.array:
@@ -106,7 +119,7 @@ def fill(cache: KVCache, n_layers: int, lengths: Sequence[int]) -> KVCache:
 
 
 def our_cache(n_layers: int, lengths: Sequence[int], **options: Any) -> KVCache:
-    options = {"capacity": max(lengths) + 512, "batch_size": len(lengths)} | options
+    options = {"capacity": max(lengths) + 1024, "batch_size": len(lengths)} | options
     cache = KVCache(n_layers=n_layers, n_kv_heads=KV_HEADS, head_dim=HEAD_DIM, **options)
     return fill(cache, n_layers, lengths)
 
@@ -159,21 +172,19 @@ def stock_step(layers: list[Any], n_rows: int = 1, n_tokens: int = 1) -> Callabl
     return step
 
 
-def time_ours(lengths: Sequence[int], n_tokens: int = 1, **options: Any) -> Timing:
+def against_stock(
+    lengths: Sequence[int],
+    settings: Sequence[dict[str, Any]] = ({},),
+    n_tokens: int = 1,
+    make: Callable[[], Any] = stock.KVCache,
+    rounds: int = 4,
+) -> list[Timing]:
+    """Append plus attention: kvcache with each of the `settings`, and last mlx-lm."""
     clean()
     n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    return best_time(
-        our_step(our_cache(n_layers, lengths, **options), n_layers, n_tokens), n_layers
-    )
-
-
-def time_stock(
-    lengths: Sequence[int], n_tokens: int = 1, make: Callable[[], Any] = stock.KVCache, n: int = 40
-) -> Timing:
-    clean()
-    n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    step = stock_step(stock_caches(n_layers, lengths, make), len(lengths), n_tokens)
-    return best_time(step, n_layers, n)
+    steps = [our_step(our_cache(n_layers, lengths, **s), n_layers, n_tokens) for s in settings]
+    steps.append(stock_step(stock_caches(n_layers, lengths, make), len(lengths), n_tokens))
+    return race(steps, n_layers, rounds=rounds)
 
 
 def compare(name: str, ours: Timing, peer: Timing, target: float | None, **more: Any) -> Result:
@@ -181,14 +192,15 @@ def compare(name: str, ours: Timing, peer: Timing, target: float | None, **more:
     return Result(name, ours.median, peer.median, "us", target, details=details, **more)
 
 
-def seconds(action: Callable[[], Any], n: int = 5) -> float:
-    """The median time of `action`, with whatever arrays it returns evaluated."""
-    times = []
+def seconds(*actions: Callable[[], Any], n: int = 5) -> list[float]:
+    """The median time of each action, taking turns, with the arrays that it returns evaluated."""
+    times: list[list[float]] = [[] for _ in actions]
     for _ in range(n + 1):
-        start = time.perf_counter()
-        mx.eval(action())
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+        for action, own in zip(actions, times, strict=True):
+            start = time.perf_counter()
+            mx.eval(action())
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own[1:]) for own in times]
 
 
 def copy_bandwidth() -> float:

@@ -1,6 +1,6 @@
 """Appends, the stand-alone kernels, and allocated memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
@@ -10,23 +10,24 @@ from harness import (
     TOKEN_BYTES,
     K,
     Result,
-    Timing,
     clean,
     compare,
     layers_that_fit,
     memory_budget,
     noise,
     our_cache,
+    race,
     size_name,
     stock_caches,
-    time_steps,
 )
 from mlx_lm.models import cache as stock
 
 import kvcache
 
+_CAPACITIES = (K, 8 * K, 32 * K, 128 * K)
 
-def _ours(cache: kvcache.KVCache, n_layers: int, n_tokens: int) -> Timing:
+
+def _ours(cache: kvcache.KVCache, n_layers: int, n_tokens: int) -> Callable[[], Any]:
     keys, values = noise(1, KV_HEADS, n_tokens), noise(1, KV_HEADS, n_tokens)
 
     def step() -> Any:
@@ -34,34 +35,34 @@ def _ours(cache: kvcache.KVCache, n_layers: int, n_tokens: int) -> Timing:
             cache.append(layer, keys, values)
         return cache.state
 
-    return time_steps(step, n_layers, overlap=False, n=100)
+    return step
 
 
-def _stock(layers: list[Any], n_tokens: int) -> Timing:
+def _stock(layers: list[Any], n_tokens: int) -> Callable[[], Any]:
     keys, values = noise(1, KV_HEADS, n_tokens), noise(1, KV_HEADS, n_tokens)
+    return lambda: [layer.update_and_fetch(keys, values) for layer in layers]
 
-    def step() -> Any:
-        return [layer.update_and_fetch(keys, values) for layer in layers]
 
-    return time_steps(step, len(layers), overlap=False, n=100)
+def _one_token() -> Iterator[Result]:
+    n_layers, steps = layers_that_fit(sum(_CAPACITIES) * TOKEN_BYTES), []
+    for capacity in _CAPACITIES:
+        held = [capacity - 250]
+        steps.append(_ours(our_cache(n_layers, held, capacity=capacity), n_layers, 1))
+        steps.append(_stock(stock_caches(n_layers, held), 1))
+    timings = race(steps, n_layers, overlaps=[False], rounds=10, n=20)
+    for capacity, ours, peer in zip(_CAPACITIES, timings[::2], timings[1::2], strict=True):
+        yield compare(f"Append 1 token, capacity {size_name(capacity)}", ours, peer, 2)
+    times = [timing.median for timing in timings[::2]]
+    name = "Append, slowest capacity against fastest"
+    yield Result(name, max(times), min(times), "us", 1 / 1.1, "as fast")
 
 
 def run() -> Iterator[Result]:
-    times = []
-    for capacity in (K, 8 * K, 32 * K, 128 * K):
-        clean()
-        n_layers, held = layers_that_fit(capacity * TOKEN_BYTES), [capacity - 200]
-        ours = _ours(our_cache(n_layers, held, capacity=capacity), n_layers, 1)
-        peer = _stock(stock_caches(n_layers, held), 1)
-        times.append(ours.median)
-        yield compare(f"Append 1 token, capacity {size_name(capacity)}", ours, peer, 2)
-    yield Result(
-        "Append, slowest capacity against fastest", max(times), min(times), "us", 1 / 1.1, "as fast"
-    )
-
+    yield from _one_token()
     clean()
-    ours = _ours(our_cache(LAYERS, [5000], window=4096), LAYERS, 4)
-    peer = _stock(stock_caches(LAYERS, [5000], lambda: stock.RotatingKVCache(4096)), 4)
+    ring = _ours(our_cache(LAYERS, [5000], window=4096), LAYERS, 4)
+    stock_ring = _stock(stock_caches(LAYERS, [5000], lambda: stock.RotatingKVCache(4096)), 4)
+    ours, peer = race([ring, stock_ring], LAYERS, overlaps=[False], rounds=10, n=20)
     yield compare("Append 4 tokens to a full ring of 4,096", ours, peer, 3)
 
     clean()
@@ -71,7 +72,7 @@ def run() -> Iterator[Result]:
         ("copy", lambda: kvcache.copy(x), lambda: mx.negative(x)),
         ("saxpy", lambda: kvcache.saxpy(2.0, x, y), lambda: fused(x, y)),
     ):
-        ours, peer = time_steps(mine, 1), time_steps(theirs, 1)
+        ours, peer = race([mine, theirs], 1)
         yield compare(
             f"{name}, {x.nbytes >> 20} MiB", ours, peer, 0.9, meaning="of MLX's bandwidth"
         )

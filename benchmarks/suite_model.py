@@ -88,9 +88,8 @@ def run() -> Iterator[Result]:
         yield Result("Model step, 16 rows of 512 to 8,192", _batch(ours), _batch(peer), "ms", 3)
 
     clean()
-    times = [
-        seconds(lambda m=model: _prefill(m, 8 * K) and None, 3) * 1e3 for model in (ours, peer)
-    ]
+    prefills = (lambda m=model: _prefill(m, 8 * K) and None for model in (ours, peer))
+    times = [time * 1e3 for time in seconds(*prefills, n=3)]
     yield Result("Model prefill, 8K in chunks of 2K", *times, "ms", 0.95)
 
     if llama.fits(32 * K):

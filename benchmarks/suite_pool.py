@@ -16,17 +16,17 @@ from harness import (
     TOKEN_BYTES,
     K,
     Result,
-    best_time,
     clean,
     compare,
     fill,
     layers_that_fit,
     noise,
+    our_cache,
     our_step,
+    race,
     seconds,
     size_name,
     stock_caches,
-    time_ours,
     time_steps,
 )
 from mlx_lm.generate import generate_step
@@ -46,11 +46,9 @@ def _paged_attention(name: str, lengths: Sequence[int]) -> Result:
     n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
     pool = _pool(n_layers, sum(lengths) + 256 * len(lengths))
     cache = fill(pool.open()[0].fork([0] * len(lengths)), n_layers, lengths)
-    paged = best_time(our_step(cache, n_layers), n_layers)
-    del pool, cache
-    return compare(
-        f"Paged attend, {name}", paged, time_ours(lengths), 1 / 1.1, meaning="of unpaged"
-    )
+    steps = [our_step(each, n_layers) for each in (cache, our_cache(n_layers, lengths))]
+    paged, unpaged = race(steps, n_layers)
+    return compare(f"Paged attend, {name}", paged, unpaged, 1 / 1.1, meaning="of unpaged")
 
 
 def _forks() -> Iterator[Result]:
@@ -59,9 +57,10 @@ def _forks() -> Iterator[Result]:
     pool = _pool(n_layers, 33 * K)
     cache, layers = fill(pool.open()[0], n_layers, [n_tokens]), stock_caches(n_layers, [n_tokens])
     before, forks, token = pool.stats()["live_bytes"], [], noise(1, KV_HEADS, 1)
-    ours = seconds(lambda: forks.append(cache.fork()), 20)
+    ours, peer = seconds(
+        lambda: forks.append(cache.fork()), lambda: copy.deepcopy(layers) and None, n=20
+    )
     details = {"new_bytes": pool.stats()["live_bytes"] - before}
-    peer = seconds(lambda: copy.deepcopy(layers) and None, 20)
     yield Result("Fork at 32K, the call alone", ours * 1e6, peer * 1e6, "us", 20, details=details)
 
     # mlx-lm's deepcopy shares its buffers, and pays for the copy at the first write.
@@ -74,7 +73,7 @@ def _forks() -> Iterator[Result]:
     def peer_branch() -> Any:
         return [layer.update_and_fetch(token, token) for layer in copy.deepcopy(layers)]
 
-    times = (seconds(branch, 10) * 1e6 for branch in (our_branch, peer_branch))
+    times = (time * 1e6 for time in seconds(our_branch, peer_branch, n=10))
     yield Result("Fork at 32K, then one token", *times, "us", 20)
 
 
@@ -111,7 +110,7 @@ def _first_token(model: Any, stored: Any) -> float:
 
 
 def _host_time(n_rows: int, n_tokens: int, room: int) -> float:
-    """Microseconds per step on one small layer, where the pool's bookkeeping is most of the work."""
+    """Microseconds per step on one small layer, where bookkeeping is most of the work."""
     pool = _pool(1, room, heads=1)
     cache: KVCache = pool.open()[0].fork([0] * n_rows)
     block, token = noise(n_rows, 1, n_tokens), noise(n_rows, 1, 1)

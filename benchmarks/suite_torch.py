@@ -1,7 +1,7 @@
 """PyTorch's best fused attention on the same card, as an outside yardstick. Needs CUDA and torch.
 
-Its figure is device time alone, from a replayed CUDA graph, with no append. Ours includes the append
-and the host.
+Its figure is device time alone, from a replayed CUDA graph, with no append. Ours includes the
+append and the host.
 """
 
 import importlib.util
@@ -93,7 +93,7 @@ def _measure() -> None:
 
 def run() -> Iterator[Any]:
     import mlx.core as mx
-    from harness import Result, clean, time_ours
+    from harness import LAYERS, Result, clean, our_cache, our_step, race
 
     if not (mx.cuda.is_available() and importlib.util.find_spec("torch")):
         return
@@ -101,7 +101,8 @@ def run() -> Iterator[Any]:
     # In a process of its own, so that the two allocators do not compete.
     printed = subprocess.run([sys.executable, __file__], stdout=subprocess.PIPE, check=True).stdout
     for name, (backend, peer) in json.loads(printed).items():
-        ours = time_ours(*_CASES[name]).median
+        lengths, n_queries = _CASES[name]
+        ours = race([our_step(our_cache(LAYERS, lengths), LAYERS, n_queries)], LAYERS)[0].median
         yield Result(f"Against PyTorch, {name}", ours, peer, "us", None, f"of {backend}")
 
 

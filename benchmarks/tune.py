@@ -1,4 +1,4 @@
-"""Sweep the sizes in kvcache/targets/tuning.py on this machine's GPU. Prints microseconds per layer."""
+"""Sweep the sizes in kvcache/targets/tuning.py on this machine's GPU, in microseconds per layer."""
 
 from dataclasses import replace
 from typing import Any

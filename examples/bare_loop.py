@@ -1,4 +1,4 @@
-"""A decoding loop with no mlx-lm and no download. toy_model.py has the layer that calls attend()."""
+"""A decoding loop with no mlx-lm and no download. The attend() call is in toy_model.py."""
 
 import mlx.core as mx
 from toy_model import SHAPE, ToyModel

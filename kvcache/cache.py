@@ -131,7 +131,7 @@ class KVCache:
             if step.writes:
                 if step.casts:
                     keys, values = cast(keys, self._layout.dtype), cast(values, self._layout.dtype)
-                self._begin(layer, step)
+                self._ledger.begin(layer, step.after)
                 step.write(store.regions[layer], keys, values)
             self._finish(layer, step)
 
@@ -170,7 +170,7 @@ class KVCache:
                 if keys is not None and values is not None:
                     keys, values = cast(keys, dtype), cast(values, dtype)
             if step.writes:
-                self._begin(layer, step)
+                self._ledger.begin(layer, step.after)
             out = step.attend(store.regions[layer], queries, keys, values, sinks)
             self._finish(layer, step)
         return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
@@ -183,7 +183,7 @@ class KVCache:
         with store.guard:
             step = self._step(layer, None, keys, values, lengths)
             if step.writes:
-                self._begin(layer, step)
+                self._ledger.begin(layer, step.after)
             blocks = step.extend(store.regions[layer], cast(keys, dtype), cast(values, dtype))
             self._finish(layer, step)
         return blocks
@@ -262,15 +262,12 @@ class KVCache:
                     f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
                 )
 
-    def _begin(self, layer: int, step: Step) -> None:
-        step.store.before_write(layer, step.highest, step.n_tokens, self._capacity)
-        self._ledger.begin(layer, step.after)
-
     def _finish(self, layer: int, step: Step) -> None:
-        if step.writes and self._ledger.finish(layer):
+        ledger = self._ledger
+        if step.writes and ledger.finish(layer):
             self._steps.clear()
-            step.store.settle(self._ledger)
-        if not self._ledger.ahead and self._hands_over:
+            step.store.settle(ledger)
+        if not ledger.ahead and (self._hands_over or step.may_trail):
             step.store.hand_over()
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
@@ -390,7 +387,7 @@ class KVCache:
                 continue
             if difference := first._layout.difference(cache._layout):
                 raise ValueError(f"Caches of different shapes cannot {action}: {difference}.")
-            if cache.target != first.target or cache._store.guard is not first._store.guard:
+            if cache.target != first.target or cache._store.arenas is not first._store.arenas:
                 raise ValueError(
                     f"Caches on different targets or pools cannot {action}: {first!r} and "
                     f"{cache!r}. Move one over with save() and KVCache.load()."

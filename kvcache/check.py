@@ -1,4 +1,4 @@
-"""`python -m kvcache check`: each kernel's reference case, and the forced races, on this machine."""
+"""`python -m kvcache check`: each kernel's reference case and the forced races, run here."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,6 +1,7 @@
 """Linear and ring placement: one allocation per layer, with a strip for each row and head."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class ContiguousStore(Store):
         self.regions = [Region(self._allocate(*sized)) for sized in enumerate(self.slots)]
         self._grow_above = [self._threshold(layer) for layer in range(len(self.slots))]
         self._safe_up_to = min(self._grow_above)
+        self._written = n_tokens
+        self.guard = threading.RLock()
         mx.eval([(region.allocation.buffer, region.allocation.ticket) for region in self.regions])
 
     def _room(self, layer: int, n_tokens: int, capacity: int) -> int:
@@ -118,44 +121,50 @@ class ContiguousStore(Store):
     def secure(self, starts: Sequence[int], counts: Sequence[int], capacity: int) -> None:
         highest = max(map(int.__add__, starts, counts))
         if highest > self._safe_up_to:
-            slots = [self._grown(layer, highest, capacity) for layer in range(len(self.slots))]
-            self._require(slots, self.slots)
-            self._safe_up_to = min(self._grow_above)
-
-    def before_write(self, layer: int, highest: int, n_tokens: int, capacity: int) -> None:
-        if highest > self._grow_above[layer]:
-            in_turn = highest <= self.slots[layer] and n_tokens == 1
-            self._grow(layer, self._grown(layer, highest, capacity), wait=not in_turn)
-
-    def _grow(self, layer: int, slots: int, wait: bool) -> None:
-        spec, region, old_slots = self.layout.layers[layer], self.regions[layer], self.slots[layer]
-        if slots > old_slots:
-            # A ring comes round only at its full size, so until then slots are positions.
-            grown = self._allocate(layer, slots)
-            runs = [Run(row * spec.heads, 0, old_slots) for row in range(self.n_rows)]
-            moves = [(run, run) for run in runs]
-            self.target.transfer(region.allocation, grown, moves, spec.heads, spec.format)
-            region.allocation, self.slots[layer] = grown, slots
-            self._grow_above[layer] = self._threshold(layer)
-            if wait:  # Free the old buffer before the next layer allocates.
-                mx.eval(grown.ticket)
-                mx.synchronize()
+            self._resize(
+                [self._grown(layer, highest, capacity) for layer in range(len(self.slots))]
+            )
+        self._written = max(self._written, highest)
 
     def extend_to(self, capacity: int) -> None:
-        slots = [self._room(layer, 0, capacity) for layer in range(len(self.slots))]
         if self.reserve is None:
-            self._require(slots, self.slots)
-            for layer, n in enumerate(slots):
-                if n > self.slots[layer]:
-                    self._grow(layer, n, wait=True)
+            self._resize([self._room(layer, 0, capacity) for layer in range(len(self.slots))])
+
+    def _resize(self, slots: Sequence[int]) -> None:
+        """Grow layers to `slots`, never holding more than one layer's worth beyond the result."""
+        self._require(slots, self.slots)
+        growing = [layer for layer, n in enumerate(slots) if n > self.slots[layer]]
+        old_bytes = {layer: self.layer_bytes(layer) for layer in growing}
+        new_bytes = {layer: n // self.slots[layer] * slots[layer] for layer, n in old_bytes.items()}
+        headroom = sum(new_bytes.values()) - sum(old_bytes.values())
+        headroom += max(old_bytes.values(), default=0)
+        unfreed = 0
+        for layer in growing:
+            if new_bytes[layer] > headroom:
+                mx.synchronize()  # An old buffer is freed only once its copy has run.
+                headroom, unfreed = headroom + unfreed, 0
+            self._grow(layer, slots[layer])
+            headroom, unfreed = headroom - new_bytes[layer], unfreed + old_bytes[layer]
+        self._safe_up_to = min(self._grow_above)
+
+    def _grow(self, layer: int, slots: int) -> None:
+        spec, region = self.layout.layers[layer], self.regions[layer]
+        grown = self._allocate(layer, slots)
+        if self._written:
+            # A ring comes round only at its full size, so until then slots are positions.
+            length = min(self._written, self.slots[layer])
+            runs = [Run(row * spec.heads, 0, length) for row in range(self.n_rows)]
+            moves = [(run, run) for run in runs]
+            self.target.transfer(region.allocation, grown, moves, spec.heads, spec.format)
+        self.target.schedule([grown.buffer, grown.ticket])
+        region.allocation, self.slots[layer] = grown, slots
+        self._grow_above[layer] = self._threshold(layer)
 
     def settle(self, ledger: Ledger) -> None:
         """Nothing to do: freed slots are simply written again."""
 
     def fit(self, ledger: Ledger, capacity: int) -> None:
         self.secure([0] * self.n_rows, ledger.offsets, capacity)
-        for layer in range(len(self.slots)):
-            self.before_write(layer, max(ledger.offsets), 0, capacity)
 
     def of_rows(
         self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool

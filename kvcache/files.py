@@ -41,7 +41,7 @@ def _checksum(description: Mapping[str, Any], records: list[mx.array]) -> int:
     crc = zlib.crc32(json.dumps(described, sort_keys=True).encode())
     for array in records:
         if array.size:
-            crc = zlib.crc32(np.ascontiguousarray(array.view(mx.uint8)), crc)
+            crc = zlib.crc32(np.ascontiguousarray(array.view(mx.uint8)).data, crc)
     return crc
 
 

@@ -106,7 +106,7 @@ def _layer(
 
     if name == "QuantizedKVCache":
         keys, values = (
-            mx.dequantize(*(tensors[f"{i}.{side}.{part}"] for part in range(3)), *numbers[1:])  # type: ignore[call-arg, arg-type]
+            mx.dequantize(*(tensors[f"{i}.{side}.{part}"] for part in range(3)), *numbers[1:])  # type: ignore[arg-type]
             for side in range(2)
         )
     else:

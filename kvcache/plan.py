@@ -12,7 +12,7 @@ call's first query sees is closed up. With window 4 and keep 1, a call at offset
 A local position below `keep` is its own slot. Any other is `phase` slots further on.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -26,7 +26,7 @@ class RowPlan(NamedTuple):
     row: int
     """The row of storage, or of the page table."""
     start: int
-    count: int
+    count: int  # type: ignore[assignment]
     phase: int
     skip_from: int = 0
     skip_to: int = 0
@@ -52,13 +52,6 @@ class Plan:
     """On a pool: the pages of each row, [rows, columns, lanes]."""
     prepared: dict[Any, Any] = field(default_factory=dict)
     """What the first layer worked out from this plan, kept for the others."""
-
-    def of_rows(self, first: int, stop: int) -> "Plan":
-        if (first, stop) == (0, len(self.rows)):
-            return self
-        if (first, stop) not in self.prepared:
-            self.prepared[first, stop] = replace(self, rows=self.rows[first:stop], prepared={})
-        return self.prepared[first, stop]
 
 
 def ring_runs(first: int, stop: int, keep: int, phase: int, slots: int) -> list[tuple[int, int]]:

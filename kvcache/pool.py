@@ -18,7 +18,7 @@ from .paging.blocks import NONE
 from .paging.prefixes import Hit, PrefixIndex
 from .paging.store import PagedRow, PagedStore
 from .plan import PAGE_TOKENS
-from .positions import MAX_TOKENS, Ledger, Progress
+from .positions import MAX_TOKENS, Ledger, Progress, Retention
 
 Tokens = Sequence[int] | mx.array
 
@@ -115,7 +115,7 @@ class Pool:
             self._hits += hit.n_tokens > 0
             self._misses += hit.n_tokens == 0
             self._reused_tokens += hit.n_tokens
-        oldest_of = {}
+        oldest_of: dict[Retention, int] = {}
         for spec, oldest in zip(self._layout.kinds, hit.oldest, strict=True):
             oldest_of[spec.retention] = max(oldest, oldest_of.get(spec.retention, 0))
         progress = {r: Progress(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
@@ -219,7 +219,7 @@ class Pool:
             raise ValueError(f"The saved cache does not have this pool's shape: {difference}.")
         if target is not None and targets.requested(target) != self._arenas.target.name:
             raise ValueError(
-                f'The pool runs on "{self._arenas.target.name}", not "{target}". Leave `target` out.'
+                f'The pool runs on "{self._arenas.target.name}", not "{target}". Omit `target`.'
             )
         rows = [PagedRow.empty(self._arenas) for _ in saved.ledger.offsets]
         capacity = max(self._capacity, min(max(saved.ledger.offsets), MAX_TOKENS))

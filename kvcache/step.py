@@ -1,6 +1,7 @@
 """One call to a layer, checked and planned once and then replayed for every layer like it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -11,7 +12,7 @@ from .arguments import finite, integer, one_each
 from .attention import causal_attention
 from .layout import LayerSpec
 from .plan import Plan, RowPlan
-from .positions import Progress
+from .positions import MAX_FUSED_QUERIES, Progress
 from .store import Store
 from .targets.base import Region, Scoring
 
@@ -107,12 +108,38 @@ class Step:
     def _full_plan(self) -> Plan:
         return self.store.plan(self.kind, self.starts, self.counts)
 
-    @cached_property
-    def _history_plan(self) -> Plan:
-        return self.store.plan(self.kind, self.starts, (0,) * len(self.starts))
-
     def write(self, region: Region, keys: mx.array, values: mx.array) -> None:
         self.store.target.append(region, self._write_plan, keys, values)
+
+    @property
+    def may_trail(self) -> bool:
+        """Whether some layer's write may still be pending once the outputs are evaluated."""
+        return self.n_tokens > MAX_FUSED_QUERIES or not any(self.starts)
+
+    @cached_property
+    def _from_inputs(self) -> bool:
+        """Whether the call's own tokens are taken from its inputs rather than gathered."""
+        retention = self.spec.retention
+        # A call longer than a ring's slack overwrites tokens that its first queries see.
+        overruns = retention.window is not None and max(self.counts) > retention.slack
+        first_call = not any(self.starts) and not self.spec.format.quantized
+        return self.writes and (overruns or first_call)
+
+    @cached_property
+    def _blocks(self) -> list[tuple[slice, int, Plan]]:
+        """The ranges of rows that are alike, each with its count and its plan for gathering."""
+        counts = (0,) * len(self.starts) if self._from_inputs else self.counts
+        plan, blocks, first = self.store.plan(self.kind, self.starts, counts), [], 0
+        alike = groupby((row.start, n) for row, n in zip(plan.rows, self.counts, strict=True))
+        for (_, count), members in alike:
+            rows = slice(first, first := first + len(list(members)))
+            blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
+        return blocks
+
+    def _part(self, array: mx.array, rows: slice, count: int) -> mx.array:
+        return (
+            array if len(self._blocks) == 1 and count == self.n_tokens else array[rows, :, :count]
+        )
 
     def extend(
         self, region: Region, keys: mx.array | None, values: mx.array | None, idle_rows: bool = True
@@ -121,31 +148,25 @@ class Step:
 
         The result has an entry for each range of rows that are alike.
         """
-        retention = self.spec.retention
-        # A call longer than a ring's slack overwrites tokens that its first queries see.
-        overruns = retention.window is not None and max(self.counts) > retention.slack
-        # A first call has nothing to gather but its own inputs.
-        first_call = not any(self.starts) and not self.spec.format.quantized
-        from_inputs = self.writes and (overruns or first_call)
-        if keys is not None and values is not None and self.writes and not from_inputs:
-            self.write(region, keys, values)
-        plan = self._history_plan if from_inputs else self._full_plan
-        blocks, first = [], 0
-        alike = groupby((row.start, n) for row, n in zip(plan.rows, self.counts, strict=True))
-        for (_, count), members in alike:
-            rows = slice(first, first := first + len(list(members)))
-            if not (count or idle_rows):
-                continue
-            seen = gather(self.store, region, plan.of_rows(rows.start, rows.stop))
-            if keys is not None and values is not None and from_inputs and count:
-                new = self._as_stored(keys[rows, :, :count], values[rows, :, :count])
-                if seen[0].shape[2]:
-                    new = mx.concatenate([seen[0], new[0]], 2), mx.concatenate([seen[1], new[1]], 2)
-                seen = new
-            blocks.append((rows, *seen))
-        if keys is not None and values is not None and from_inputs:
-            self.write(region, keys, values)
-        return blocks
+        new = (keys, values) if keys is not None and values is not None and self.writes else None
+        if new and not self._from_inputs:
+            self.write(region, *new)
+        results = []
+        for rows, count, plan in self._blocks:
+            if new and self._from_inputs and count:
+                seen = self._as_stored(*(self._part(x, rows, count) for x in new))
+                if plan.rows[0].start:
+                    old = gather(self.store, region, plan)
+                    seen = (
+                        mx.concatenate([old[0], seen[0]], 2),
+                        mx.concatenate([old[1], seen[1]], 2),
+                    )
+                results.append((rows, *seen))
+            elif count or idle_rows:
+                results.append((rows, *gather(self.store, region, plan)))
+        if new and self._from_inputs:
+            self.write(region, *new)
+        return results
 
     def _as_stored(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         """What reading these tokens back would give, had the ring room for them all."""
@@ -169,22 +190,18 @@ class Step:
             return self.store.target.attend(
                 region, self._full_plan, self.scoring, queries, keys, values, sinks
             )
-        shape = (*queries.shape[:3], self.spec.format.value_dim)
-        out = mx.zeros(shape, queries.dtype)
+        shape, out = (*queries.shape[:3], self.spec.format.value_dim), None
         for rows, seen_keys, seen_values in self.extend(region, keys, values, idle_rows=False):
             count = self.counts[rows.start]
+            some = self._part(queries, rows, count)
             block = causal_attention(
-                queries[rows, :, :count],
-                seen_keys,
-                seen_values,
-                self.spec.retention,
-                self.scoring,
-                sinks,
+                some, seen_keys, seen_values, self.spec.retention, self.scoring, sinks
             )
             if block.shape == shape:
                 return block
+            out = mx.zeros(shape, queries.dtype) if out is None else out
             out[rows, :, :count] = block
-        return out
+        return mx.zeros(shape, queries.dtype) if out is None else out
 
 
 def gather(store: Store, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -20,8 +20,10 @@ class Store(ABC):
     target: Target
     regions: list[Region]
     reserve: int | None
-    guard: AbstractContextManager[Any] = nullcontext()
+    guard: AbstractContextManager[Any]
     """Held around everything that touches storage."""
+    arenas: Any = None
+    """What this store shares with the other caches of its pool, if it has one."""
 
     @property
     @abstractmethod
@@ -66,9 +68,6 @@ class Store(ABC):
         `moving` says that the sources are about to be dropped.
         """
 
-    def before_write(self, layer: int, highest: int, n_tokens: int, capacity: int) -> None:  # noqa: B027
-        """Called just before a layer is written up to offset `highest`."""
-
     def extend_to(self, capacity: int) -> None:  # noqa: B027
         """Follow a new capacity, if storage is allocated ahead of need."""
 
@@ -80,7 +79,7 @@ class Store(ABC):
 
     def hand_over(self) -> None:
         """Schedule all pending work, since only this thread could evaluate it later."""
-        mx.async_eval(self.tickets())
+        self.target.schedule(self.tickets())
 
     def plan(
         self,

@@ -94,9 +94,7 @@ def main() -> int:
     for path, note in sorted(groups, key=lambda key: (order.index(key[0]), key[1])):
         names = groups[path, note]
         print(f"| {path} | {note} | {len(names)} | {', '.join(names)} |")
-    print(
-        "\n\\* With or without kvcache, unequal prompts in one batch fail or differ from their solo runs."
-    )
+    print("\n\\* With or without kvcache, unequal prompts in a batch fail or come out wrong.")
     return int(any(path == "DIFFERS" for path, _ in groups))
 
 

@@ -4,8 +4,10 @@ import emulator
 import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
+from support import new_cache
 
 import kvcache.targets
+from kvcache.targets.tuning import Tuning
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -58,6 +60,12 @@ def emulated(monkeypatch):
 @pytest.fixture(params=["contiguous", "paged"])
 def make(request, target):
     """Builds caches of either placement, on every target."""
-    from support import new_cache
-
     return lambda **options: new_cache(paged=request.param == "paged", **options)
+
+
+@pytest.fixture
+def many_splits(monkeypatch):
+    """Cut even short rows into splits, and send plans as differences."""
+    for name in ("metal", "cuda"):
+        eager = Tuning(4, 512, least_split=16, whole_row=0, slow_uploads=True)
+        monkeypatch.setattr(kvcache.targets._targets[name], "tuning", eager)

@@ -2,9 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
-
-sys.path[:0] = [str(Path(__file__).parent.parent / folder) for folder in (".", "scripts")]
 
 import mlx.core as mx
 import tiny_models

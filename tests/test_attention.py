@@ -1,79 +1,22 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from attention_pair import TOLERANCE, Pair, error
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import ReferenceCache, attention, visible
+from reference import attention, visible
 from support import (
     BF16,
     F16,
     F32,
-    MLX_TYPES,
     assert_holds,
     assert_same_bits,
     new_cache,
     noise,
     to_mlx,
-    to_numpy,
 )
 
-from kvcache import RollbackError, targets
-from kvcache.targets import tuning
-
-TOLERANCE = {BF16: 0.02, F16: 0.003, F32: 2e-5}
-
-
-def error(got, wanted):
-    return np.linalg.norm(to_numpy(got).astype(np.float64) - wanted) / np.linalg.norm(wanted)
-
-
-class Pair:
-    """A cache and its reference, fed the same random tokens."""
-
-    def __init__(self, make, dims=(16, 16), heads=(4, 2), dtype=BF16, n_rows=1, **options):
-        self.rng, self.dtype, self.n_rows = np.random.default_rng(0), dtype, n_rows
-        self.dims, self.heads = dims, heads
-        shape = {"n_kv_heads": heads[1], "head_dim": dims[0], "value_dim": dims[1]}
-        self.cache = make(**shape, dtype=MLX_TYPES[dtype], batch_size=n_rows, **options)
-        bits = options.get("key_bits"), options.get("value_bits")
-        self.reference = ReferenceCache(
-            [options.get("window")], options.get("keep", 0), n_rows, *bits
-        )
-
-    def tokens(self, n):
-        sizes = zip((*self.heads, self.heads[1]), (self.dims[0], *self.dims), strict=True)
-        return [noise(self.rng, (self.n_rows, heads, n, dim), self.dtype) for heads, dim in sizes]
-
-    def append(self, n, lengths=None):
-        _, keys, values = self.tokens(n)
-        self.cache.append(0, to_mlx(keys), to_mlx(values), lengths)
-        self.reference.append(0, keys, values, lengths)
-
-    def attend(self, n, lengths=None, tokens=None, append=True, sinks=None, **options):
-        queries, keys, values = tokens or self.tokens(n)
-        new = [to_mlx(keys), to_mlx(values)] if append else []
-        their_sinks = None if sinks is None else to_mlx(sinks)
-        got = self.cache.attend(
-            0, to_mlx(queries), *new, lengths=lengths, sinks=their_sinks, **options
-        )
-        if append:
-            self.reference.append(0, keys, values, lengths)
-        return got, self.reference.attend(0, queries, lengths, sinks=sinks, **options)
-
-    def check(self, n, *args, **options):
-        got, wanted = self.attend(n, *args, **options)
-        assert got.shape == wanted.shape
-        assert error(got, wanted) < TOLERANCE[self.dtype]
-        assert not to_numpy(got).astype(F32)[wanted == 0].any()
-
-
-@pytest.fixture
-def many_splits(monkeypatch):
-    """Cut even short rows into splits, and send plans as differences."""
-    for name in ("metal", "cuda"):
-        eager = tuning.Tuning(4, 512, least_split=16, whole_row=0, slow_uploads=True)
-        monkeypatch.setattr(targets._targets[name], "tuning", eager)
-
+from kvcache import RollbackError
 
 SHAPES = [
     ((64, 64), (6, 2), BF16),

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -325,7 +326,8 @@ def test_two_sharded_ranks_equal_one_process(tmp_path, build):
         hosts = [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in (a, b)]
     (tmp_path / "hosts.json").write_text(json.dumps(hosts))
     command = [sys.executable, str(Path(__file__).with_name("sharded_rank.py")), str(tmp_path)]
-    ranks = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
         assert [rank.wait(120) for rank in ranks] == [0, 0]
     finally:

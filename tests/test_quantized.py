@@ -1,6 +1,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from attention_pair import Pair, error
 from support import (
     BF16,
     F16,
@@ -12,7 +13,6 @@ from support import (
     to_mlx,
     to_numpy,
 )
-from test_attention import Pair, error, many_splits  # noqa: F401
 
 from kvcache import KVCache
 

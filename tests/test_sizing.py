@@ -35,7 +35,11 @@ def plan(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["llama", "qwen2", "qwen3_moe", "mistral_sliding", "gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma4", "gpt_oss", "phi3", "cohere2", "exaone4", "deepseek_v2", "deepseek_v3", "qwen3_next", "lfm2", "gpt2"],
+    [
+        *("llama", "qwen2", "qwen3_moe", "mistral_sliding", "phi3", "gpt2", "gpt_oss", "cohere2"),
+        *("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma4", "exaone4"),
+        *("deepseek_v2", "deepseek_v3", "qwen3_next", "lfm2"),
+    ],
 )
 def test_the_plan_is_the_attached_models_nbytes(plan, name):
     config = tiny_models.config(name)

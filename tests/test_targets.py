@@ -62,7 +62,7 @@ def test_an_absent_target_is_refused():
 
 
 def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
-    """By the emulator's bookkeeping, which covers every test; on a GPU, by losing the forced race."""
+    """By the emulator's bookkeeping, which covers every test; on a GPU, by the forced race."""
     chained = launcher.Launch.__call__
 
     def unchained(self, inputs, *allocations):

@@ -48,7 +48,7 @@ class Attachment:
 
     def _refresh(self) -> None:
         """Probe the model, unless its weights look as they did: sharding changes the keys."""
-        weights = [(w.shape, w.dtype) for _, w in tree_flatten(self.model.parameters())]  # type: ignore[union-attr]
+        weights = [(w.shape, w.dtype) for w in dict(tree_flatten(self.model.parameters())).values()]
         if weights == self._weights:
             return
         forward = functools.partial(self.model_class.__call__, self.model)
@@ -68,9 +68,10 @@ class Attachment:
     def _refuse_partial(self, limits: dict[str, Any]) -> None:
         growing = sorted(set(self.profile.others) - set(_RECURRENT))
         if limits and (growing or not self.profile.taken):
+            kept = ", ".join(growing) or "cache"
             raise ValueError(
-                f"{limits} cannot be honoured: the model keeps its own {', '.join(growing) or 'cache'}"
-                f" ({self.profile.reason or 'not plain keys and values'}). Leave the limit out."
+                f"{limits} cannot be honoured: the model keeps its own {kept} "
+                f"({self.profile.reason or 'not plain keys and values'}). Leave the limit out."
             )
 
     def _configure(self) -> None:
@@ -147,8 +148,8 @@ class Attachment:
         if max_kv_size is not None:
             if self.pool is not None or "window" in self.options:
                 raise ValueError(
-                    f"max_kv_size={max_kv_size} conflicts with the `window` or `max_bytes` that the "
-                    f"model was attached with. Attach it with window={max_kv_size}, keep=4 instead."
+                    f"max_kv_size={max_kv_size} conflicts with the `window` or `max_bytes` that "
+                    f"the model was attached with. Attach it with window={max_kv_size}, keep=4."
                 )
             limit = integer("max_kv_size", max_kv_size, _KEPT_BY_MAX_KV_SIZE + 1)
             layout = self._layout(limit, _KEPT_BY_MAX_KV_SIZE)

@@ -129,7 +129,7 @@ class Group:
         return other
 
     def draws_from(self, pool: Pool | None) -> bool:
-        return pool is not None and self.cache._store.guard is pool._arenas
+        return pool is not None and self.cache._store.arenas is pool._arenas
 
     def reserve_to(self, stop: int | None) -> None:
         """On a pool, guarantee room up to offset `stop`, or with None withdraw the guarantee."""
@@ -145,13 +145,13 @@ class Group:
         return groups[0]._derive(Group(cache, batched=True))
 
     def quantize(self, bits: int) -> None:
-        saved = self.cache._layout
         if check_bits("kv_bits", bits) and self.pooled:
             raise ValueError(
                 f"A pooled cache cannot turn to kv_bits={bits} part-way. Attach the model with "
                 f"key_bits={bits} and value_bits={bits} instead."
             )
-        layout = Layout(**saved.options() | {"key_bits": bits, "value_bits": bits})
+        options: dict[str, Any] = {"key_bits": bits, "value_bits": bits}
+        layout = Layout(**self.cache._layout.options() | options)
         converted = snapshot.converted(self.cache._snapshot(self.cache.metadata), layout)
         self._replace(KVCache._restore(converted, self.cache.target))
 

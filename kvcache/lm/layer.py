@@ -36,7 +36,7 @@ class _State(dict[str, Any]):
         saved: dict[str, Any] = {"index": index}
         if index == 0:
             description, tensors = files.pack(group.cache._snapshot({}))
-            encoded = mx.array(memoryview(description.encode()))
+            encoded = mx.array(list(description.encode()), mx.uint8)
             saved |= {"description": encoded, "tensors": tensors, "batched": group.batched}
         return saved.items()
 

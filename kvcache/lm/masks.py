@@ -75,4 +75,6 @@ class CausalMask:
         position = seen - padding
         mask = (distance >= 0) & (position >= 0)
         mask &= (position < keep) | (distance < self.retention.span)
-        return mask if self.implied_by(self.retention) else mask & (distance < self.window)
+        if self.window is None or self.implied_by(self.retention):
+            return mask
+        return mask & (distance < self.window)

@@ -47,7 +47,7 @@ class _Provider(stock.ModelProvider):
 
 
 class _GuardedBatch(BatchGenerator):
-    """Errors travel to their requests as progress reports, which the server passes on as they are."""
+    """Errors travel to their requests as progress reports, which the server passes on unread."""
 
     running: ClassVar[set[int]] = set()
 
@@ -96,7 +96,7 @@ class _GuardedBatch(BatchGenerator):
             self._failed |= dict.fromkeys(self.running, error)
             self.running.clear()
             self._unprocessed_sequences.clear()
-            self._currently_processing = []
+            self._currently_processing.clear()
             self._prompt_batch.filter([])
             self._generation_batch.filter([])
         self.running.difference_update(r.uid for r in tokens if r.finish_reason is not None)

@@ -105,7 +105,7 @@ class Arenas:
             self._condition.release()
 
     def hand_over(self) -> None:
-        mx.async_eval([allocation.ticket for allocation in self.allocations])
+        self.target.schedule([allocation.ticket for allocation in self.allocations])
         self._lazy_thread = None
         self._condition.notify_all()
 

@@ -72,7 +72,7 @@ class Chain:
         return other
 
     def missing(self, start: int, stop: int) -> tuple[list[int], range]:
-        """The blocks that a write lacks: those it must have, and those already behind its window."""
+        """The blocks that a write lacks: those it must have, and those behind its window."""
         first, last = start // PAGE_TOKENS, n_blocks(stop)
         behind = range(
             max(n_blocks(start), self.n_kept), self.retention.oldest_held(stop) // PAGE_TOKENS

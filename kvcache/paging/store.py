@@ -72,7 +72,8 @@ class PagedStore(Store):
     reserve = _RESERVE_WHEN_LOADED  # What a file saved from a pool starts with outside one.
 
     def __init__(self, arenas: Arenas, rows: list[PagedRow]) -> None:
-        self.arenas = self.guard = arenas
+        self.arenas: Arenas = arenas
+        self.guard = arenas
         self.layout, self.target, self.regions = arenas.layout, arenas.target, arenas.regions
         self.rows = rows
         self._chains = list(zip(*(row.chains for row in rows), strict=True))

@@ -88,6 +88,10 @@ class Target(ABC):
     ) -> None:
         """Copy runs of equal length, each over `n_strips` consecutive strips."""
 
+    def schedule(self, arrays: Sequence[mx.array]) -> None:
+        """Start the work behind these tickets, so that any thread can take it from there."""
+        mx.async_eval(arrays)
+
     def detach(self, array: mx.array) -> mx.array:
         """Make what gather() returned safe to hold while appends go on."""
         return array

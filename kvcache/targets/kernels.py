@@ -99,7 +99,7 @@ class KernelTarget(Target):
         return self._kernel(
             name,
             ["plan", *inputs, *(_PAGES if paged else ()), *_STORAGE],
-            [*outputs, "next_ticket"],
+            ["next_ticket", *outputs],
             plan.spec.format,
             False,
             paged=paged,
@@ -195,7 +195,9 @@ class KernelTarget(Target):
                 region, plan, scoring, queries.shape, keys is not None, sinks is not None
             )
         attend, merge, plan_array = prepared
-        inputs = [plan_array, queries] if keys is None else [plan_array, queries, keys, values]
+        inputs: list[Any] = [plan_array, queries]
+        if keys is not None:
+            inputs += (keys, values)
         if sinks is not None:
             inputs.append(sinks)
         if plan.table is not None:

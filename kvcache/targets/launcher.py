@@ -1,7 +1,8 @@
 """Compile kernels once, and launch them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -39,7 +40,8 @@ def integers(values: Sequence[int]) -> mx.array:
     return mx.array([*values, *[0] * (LEAST_DEVICE_SIZE - len(values))], mx.int32)
 
 
-class Launch(NamedTuple):
+@dataclass(slots=True)
+class Launch:
     """All of a launch but its inputs, so that the layers of a step can share it."""
 
     kernel: Kernel
@@ -58,8 +60,8 @@ class Launch(NamedTuple):
     ) -> "Launch":
         # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
         options = {
-            "output_shapes": [shape for shape, _ in outputs] + [(LEAST_DEVICE_SIZE,)] * n_tickets,
-            "output_dtypes": [dtype for _, dtype in outputs] + [mx.uint32] * n_tickets,
+            "output_shapes": [(LEAST_DEVICE_SIZE,)] * n_tickets + [shape for shape, _ in outputs],
+            "output_dtypes": [mx.uint32] * n_tickets + [dtype for _, dtype in outputs],
             "grid": (groups[0] * threads, groups[1], groups[2]),
             "threadgroup": (threads, 1, 1),
             "stream": mx.gpu,
@@ -70,14 +72,13 @@ class Launch(NamedTuple):
         """Run the kernel. This is the only way in to storage.
 
         Each allocation adds its buffer and its ticket to the inputs, and takes a new ticket from
-        the end of the outputs. That chain is all that orders reads and writes in place.
+        the start of the outputs. That chain is all that orders reads and writes in place.
         """
         for allocation in allocations:
             inputs += (allocation.buffer, allocation.ticket)
         outputs = self.kernel(inputs=inputs, **self.options)
-        for allocation in reversed(allocations):
-            allocation.ticket = outputs.pop()
         for allocation in allocations:
+            allocation.ticket = outputs.pop(0)
             allocation.backlog += self.backlog
             if allocation.backlog >= MAX_BACKLOG:
                 # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a

@@ -72,7 +72,8 @@ class OpsTarget(Target):
         allocation.backlog += backlog
         if allocation.backlog >= MAX_BACKLOG:
             allocation.backlog = 0
-            mx.async_eval(buffer)
+            # A GPU would lose more by waiting in every layer than by the odd copy.
+            (mx.eval if mx.default_device() == mx.cpu else mx.async_eval)(buffer)
 
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         heads, keep = plan.spec.heads, plan.spec.retention.keep
@@ -111,6 +112,10 @@ class OpsTarget(Target):
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
         return plan.spec.format.decode(mx.unflatten(records, 0, (len(plan.rows), heads)))
+
+    def schedule(self, arrays: Sequence[mx.array]) -> None:
+        # An evaluation that is still running refers to the buffer, and the next write would copy.
+        mx.eval(arrays)
 
     def detach(self, array: mx.array) -> mx.array:
         array = self.copy(array)

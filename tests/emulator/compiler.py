@@ -28,9 +28,12 @@ _ENTRY = """
 extern "C" void entry(void** arguments, const Position* position) {{ {name}({arguments}); }}
 extern char __start_threadgroup_memory[] __attribute__((weak, visibility("hidden")));
 extern char __stop_threadgroup_memory[] __attribute__((weak, visibility("hidden")));
-extern "C" long threadgroup_bytes() {{ return __stop_threadgroup_memory - __start_threadgroup_memory; }}
+extern "C" long threadgroup_bytes() {{
+  return __stop_threadgroup_memory - __start_threadgroup_memory;
+}}
 extern "C" __attribute__((no_sanitize("address", "undefined"))) void poison() {{
-  for (volatile char* at = __start_threadgroup_memory; at < __stop_threadgroup_memory; at++) *at = -1;
+  for (volatile char* at = __start_threadgroup_memory; at < __stop_threadgroup_memory; at++)
+    *at = -1;
 }}
 """
 
