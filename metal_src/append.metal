@@ -21,7 +21,7 @@ KERNEL_BODY {
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
   const int64_t index = kv::locate(sequence, fields[kv::START] + token);
-  device uchar* record = kv::writable(storage) + index * KV_RECORD;
+  device uint8_t* record = kv::writable(storage) + index * KV_RECORD;
   kv::store_row<kv::Keys>(
       record, keys + kv::row_offset(keys_strides, row, head, token), keys_strides[3], lane);
   kv::store_row<kv::Values>(

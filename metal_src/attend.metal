@@ -80,7 +80,7 @@ KERNEL_BODY {
   if (first_column == 0) {
     const int turn = KV_SIMDGROUPS - 1 - simdgroup;
     for (int t = first_edge + turn * n_splits; t < count; t += KV_SIMDGROUPS * n_splits) {
-      device uchar* record = kv::writable(storage) + kv::locate(sequence, start + t) * KV_RECORD;
+      device uint8_t* record = kv::writable(storage) + kv::locate(sequence, start + t) * KV_RECORD;
       kv::store_row<Keys>(
           record, keys + kv::row_offset(keys_strides, row, head, t), keys_strides[3], lane);
       kv::store_row<Values>(
@@ -114,7 +114,7 @@ KERNEL_BODY {
       } else
 #endif
       {
-        const device uchar* record = history.storage + kv::locate(sequence, seen) * KV_RECORD;
+        const device uint8_t* record = history.storage + kv::locate(sequence, seen) * KV_RECORD;
         key = kv::load_row<Keys>(record, lane);
         token.sum = kv::load_row<Values>(record, lane);
       }
@@ -130,11 +130,11 @@ KERNEL_BODY {
 #if KV_SINKS
     if (split == 0) {
       const float logit = static_cast<float>(sinks[column / n_queries * sinks_strides[0]]);
-      kv::combine(partial, kv::Partial<Values::DIM>{logit * LOG2_E, 1.0f, {}});
+      kv::combine(partial, kv::without_value<Values::DIM>(logit * LOG2_E, 1.0f));
     }
 #endif
     if (padded) {
-      partial = kv::Partial<Values::DIM>{NO_SCORE, 0.0f, {}};
+      partial = kv::without_value<Values::DIM>(NO_SCORE, 0.0f);
     }
     kv::from_stored_basis<Values>(partial.sum, lane);
     const int64_t index = int64_t(item) * plan[kv::HEADS] * n_columns + column;

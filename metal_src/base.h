@@ -15,13 +15,13 @@ namespace kv {
 // sound because every launch on storage, read or write, binds the ticket that the previous one
 // produced, and because no launch reads a slot that it writes. See docs/architecture.md.
 template <typename Word>
-METAL_FUNC device uchar* writable(const device Word* storage) {
-  return reinterpret_cast<device uchar*>(const_cast<device Word*>(storage));
+METAL_FUNC device uint8_t* writable(const device Word* storage) {
+  return reinterpret_cast<device uint8_t*>(const_cast<device Word*>(storage));
 }
 
 template <typename Word>
-METAL_FUNC const device uchar* readable(const device Word* storage) {
-  return reinterpret_cast<const device uchar*>(storage);
+METAL_FUNC const device uint8_t* readable(const device Word* storage) {
+  return reinterpret_cast<const device uint8_t*>(storage);
 }
 
 // A ticket's contents mean nothing; only its place in the graph does.

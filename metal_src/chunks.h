@@ -33,7 +33,7 @@ template <typename S>
 using Operand = typename OperandType<S::BITS != 0 && sizeof(Element) == 2>::type;
 
 template <int WORDS, int ALIGN>
-METAL_FUNC void load_words(thread uint* words, const device uchar* source) {
+METAL_FUNC void load_words(thread uint* words, const device uint8_t* source) {
   if constexpr (WORDS == 4 && ALIGN == 16) {
     const uint4 wide = *reinterpret_cast<const device uint4*>(source);
     words[0] = wide.x;
@@ -54,7 +54,7 @@ METAL_FUNC void load_words(thread uint* words, const device uchar* source) {
 }
 
 template <typename S, int LANES>
-METAL_FUNC void load_chunks(thread Chunks<S, LANES>& chunks, const device uchar* record, int part) {
+METAL_FUNC void load_chunks(thread Chunks<S, LANES>& chunks, const device uint8_t* record, int part) {
   typedef Chunks<S, LANES> C;
   UNROLL
   for (int round = 0; round < C::ROUNDS; round++) {
@@ -75,7 +75,7 @@ METAL_FUNC void load_chunks(thread Chunks<S, LANES>& chunks, const device uchar*
 }
 
 template <typename S>
-METAL_FUNC float load_scale(const device uchar* record) {
+METAL_FUNC float load_scale(const device uint8_t* record) {
   if constexpr (S::BITS == 0) {
     return 1.0f;
   } else {

@@ -18,7 +18,6 @@
 #define simdgroup_index_in_threadgroup (threadIdx.x / 32)
 #define threadgroup_barrier(flags) __syncthreads()
 
-typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef __nv_bfloat16 bfloat16_t;

@@ -55,7 +55,7 @@ METAL_FUNC float gain() {
 }
 
 template <typename S, typename Input>
-METAL_FUNC void store_row(device uchar* record, Input input, int64_t stride, int lane) {
+METAL_FUNC void store_row(device uint8_t* record, Input input, int64_t stride, int lane) {
   if constexpr (S::BITS == 0) {
     // Element to element, never through float: NaN payloads survive.
     device Element* data = reinterpret_cast<device Element*>(record + S::DATA);
@@ -81,7 +81,7 @@ METAL_FUNC void store_row(device uchar* record, Input input, int64_t stride, int
 
 // A stored row, in the stored basis.
 template <typename S>
-METAL_FUNC Row<S::DIM> load_row(const device uchar* record, int lane) {
+METAL_FUNC Row<S::DIM> load_row(const device uint8_t* record, int lane) {
   if constexpr (S::BITS == 0) {
     return read_row<S::DIM>(reinterpret_cast<const device Element*>(record + S::DATA), 1, lane);
   } else {

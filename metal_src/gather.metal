@@ -5,7 +5,7 @@
 namespace kv {
 
 template <typename S>
-METAL_FUNC void emit(device Element* output, const device uchar* record, int lane) {
+METAL_FUNC void emit(device Element* output, const device uint8_t* record, int lane) {
   if constexpr (S::BITS != 0) {
     Row<S::DIM> row = load_row<S>(record, lane);
     from_stored_basis<S>(row, lane);
@@ -40,7 +40,7 @@ KERNEL_BODY {
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
-  const device uchar* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+  const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
   const int64_t index = (int64_t(row) * plan[kv::HEADS] + head) * length + token;
   if constexpr (kv::Keys::BITS == 0 && kv::Values::BITS == 0 && kv::Values::ALIGN == 16) {
     // The usual case: the whole record goes in 16-byte pieces.

@@ -12,7 +12,7 @@ KERNEL_BODY {
   const int first = kv::plan_row(plan, row)[kv::FIRST_SPLIT];
   const int n_splits = kv::plan_row(plan, row)[kv::SPLITS];
 
-  kv::Partial<KV_DIM> partial = {NO_SCORE, 0.0f, {}};
+  kv::Partial<KV_DIM> partial = kv::without_value<KV_DIM>(NO_SCORE, 0.0f);
   for (int split = simdgroup; split < n_splits; split += KV_SIMDGROUPS) {
     const int64_t index = (first + split) * n_columns + column;
     kv::combine(partial, kv::read_partial<KV_DIM>(partials + index * (KV_DIM + 2), lane));

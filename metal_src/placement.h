@@ -1,4 +1,4 @@
-// Which slot holds which token. Mirrors kvcache/plan.py, which writes the plan.
+// Which slot holds which token. Mirrors kvcache/plan.py.
 //
 // Positions here are local to one launch: the host closes the gap between the kept tokens and
 // the oldest token in play, so they fit 32 bits however long the sequence has run.
@@ -9,13 +9,28 @@
 namespace kv {
 
 // A plan is this header, then ROW_FIELDS numbers for each row, then the row of each split.
-enum PlanField {
-  KEEP, SPAN, HEADS, STRIPS_PER_PAGE, ROWS, SCALE, SOFTCAP, SPLIT_TOKENS, HEADER_FIELDS
-};
-enum RowField { INDEX, START, COUNT, PHASE, SKIP_FROM, SKIP_TO, FIRST_SPLIT, SPLITS, ROW_FIELDS };
+CONSTANT_INT KEEP = 0;
+CONSTANT_INT SPAN = 1;
+CONSTANT_INT HEADS = 2;
+CONSTANT_INT STRIPS_PER_PAGE = 3;
+CONSTANT_INT ROWS = 4;
+CONSTANT_INT SCALE = 5;
+CONSTANT_INT SOFTCAP = 6;
+CONSTANT_INT SPLIT_TOKENS = 7;
+CONSTANT_INT HEADER_FIELDS = 8;
+
+CONSTANT_INT INDEX = 0;
+CONSTANT_INT START = 1;
+CONSTANT_INT COUNT = 2;
+CONSTANT_INT PHASE = 3;
+CONSTANT_INT SKIP_FROM = 4;
+CONSTANT_INT SKIP_TO = 5;
+CONSTANT_INT FIRST_SPLIT = 6;
+CONSTANT_INT SPLITS = 7;
+CONSTANT_INT ROW_FIELDS = 8;
 
 METAL_FUNC const device int* plan_row(const device int* plan, int row) {
-  return plan + int(HEADER_FIELDS) + row * int(ROW_FIELDS);
+  return plan + HEADER_FIELDS + row * ROW_FIELDS;
 }
 
 // Linear storage is a ring that never comes round.

@@ -117,7 +117,7 @@ METAL_FUNC Row<S::DIM> decode(Codes<S::DIM> codes) {
 
 // At SCALES lie 16-bit words: the row's scale, then with 4 bits one (low + 128, step) per group.
 template <typename S>
-METAL_FUNC void write_codes(device uchar* record, Codes<S::DIM> codes, int lane) {
+METAL_FUNC void write_codes(device uint8_t* record, Codes<S::DIM> codes, int lane) {
   device ushort* scales = reinterpret_cast<device ushort*>(record + S::SCALES);
   if (lane == 0) {
     scales[0] = ushort(codes.scale);
@@ -128,12 +128,12 @@ METAL_FUNC void write_codes(device uchar* record, Codes<S::DIM> codes, int lane)
     const uint code = uint(codes.code.at[i]);
     if constexpr (S::BITS == 8) {
       if (d < S::DIM) {
-        record[S::DATA + d] = uchar(code);
+        record[S::DATA + d] = uint8_t(code);
       }
     } else {
       const uint next = simd_shuffle_xor(code, ushort(1));
       if (d < S::DIM && d % 2 == 0) {
-        record[S::DATA + d / 2] = uchar(code | (next << 4));
+        record[S::DATA + d / 2] = uint8_t(code | (next << 4));
       }
       if (d < S::DIM && d % S::GROUP == 0) {
         const uint group = uint(codes.low.at[i] + 128.0f) | (uint(codes.step.at[i]) << 8);
@@ -144,7 +144,7 @@ METAL_FUNC void write_codes(device uchar* record, Codes<S::DIM> codes, int lane)
 }
 
 template <typename S>
-METAL_FUNC Codes<S::DIM> read_codes(const device uchar* record, int lane) {
+METAL_FUNC Codes<S::DIM> read_codes(const device uint8_t* record, int lane) {
   const device ushort* scales = reinterpret_cast<const device ushort*>(record + S::SCALES);
   Codes<S::DIM> codes;
   codes.scale = scales[0];

@@ -16,6 +16,19 @@ struct Partial {
   Row<DIM> sum;
 };
 
+// A partial that adds nothing to the sum: an empty one, or a sink.
+template <int DIM>
+METAL_FUNC Partial<DIM> without_value(float top, float total) {
+  Partial<DIM> partial;
+  partial.top = top;
+  partial.total = total;
+  UNROLL
+  for (int i = 0; i < Row<DIM>::SIZE; i++) {
+    partial.sum.at[i] = 0.0f;
+  }
+  return partial;
+}
+
 template <int DIM>
 METAL_FUNC void combine(thread Partial<DIM>& into, Partial<DIM> other) {
   const float top = max(into.top, other.top);

@@ -65,7 +65,7 @@ METAL_FUNC void begin_sweep(thread Sweep& sweep, const threadgroup float* querie
 // The tokens that every query of the call sees, numbered from 0: the kept ones, then those
 // after a gap of `n_old`. This threadgroup's share ends before `end`.
 struct History {
-  const device uchar* storage;
+  const device uint8_t* storage;
   Sequence sequence;
   int n_old;
   int end;
@@ -73,7 +73,7 @@ struct History {
 
 // Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
 // since zero times the NaN it might hold is NaN.
-METAL_FUNC const device uchar* record_of(const thread History& history, int token) {
+METAL_FUNC const device uint8_t* record_of(const thread History& history, int token) {
   const int clamped = min(token, history.end - 1);
   const int position = clamped < history.sequence.keep ? clamped : clamped + history.n_old;
   return history.storage + locate(history.sequence, position) * KV_RECORD;
@@ -90,7 +90,7 @@ struct Block {
 METAL_FUNC void load_block(thread Block& block, const thread History& history, int first, int lane) {
   UNROLL
   for (int i = 0; i < 2; i++) {
-    const device uchar* record = record_of(history, first + 8 * i + tile_row(lane));
+    const device uint8_t* record = record_of(history, first + 8 * i + tile_row(lane));
     load_chunks(block.keys[i], record, tile_quad(lane));
     block.key_scales[i] = load_scale<Keys>(record);
     block.value_scales[i] = load_scale<Values>(record);

@@ -58,6 +58,11 @@ class Launch:
         n_tickets: int = 0,
         backlog: int = 1,
     ) -> "Launch":
+        if groups[0] * threads >= 2**31:
+            raise ValueError(
+                f"This call needs {groups[0] * threads:,} GPU threads in a row, and the limit is "
+                '2^31. Split it, or use target="ops".'
+            )
         # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
         options = {
             "output_shapes": [(LEAST_DEVICE_SIZE,)] * n_tickets + [shape for shape, _ in outputs],

@@ -25,11 +25,18 @@ class SelfTestFailure(Exception):
     pass
 
 
-def expect(what: str, got: mx.array, wanted: mx.array, tolerance: float = 0.0) -> None:
+def _on_host(array: mx.array | np.ndarray) -> np.ndarray:
+    if isinstance(array, mx.array):
+        array = np.array(array.astype(mx.float32))
+    return array.astype(np.float64)
+
+
+def expect(what: str, got: mx.array, wanted: mx.array | np.ndarray, tolerance: float = 0.0) -> None:
+    """Compared in numpy, so that the verdict rests on as little of the device as possible."""
     if got.shape != wanted.shape:
         raise SelfTestFailure(f"{what} has shape {got.shape} instead of {wanted.shape}")
-    error = mx.abs(got.astype(mx.float32) - wanted.astype(mx.float32)).max().item()
-    if not error <= tolerance:  # type: ignore[operator]
+    error = np.abs(_on_host(got) - _on_host(wanted)).max()
+    if not error <= tolerance:
         raise SelfTestFailure(f"{what} is off by {error:.3g}")
 
 
@@ -69,10 +76,10 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
             out = runner.attend(
                 region, plan(position, 1), scoring, query, keys[new], values[new], None
             )
-            seen = [array[:, :, : position + 1].astype(mx.float32) for array in wanted]
-            scores = (query.astype(mx.float32) * seen[0]).sum(-1, keepdims=True) * scoring.scale
-            average = (mx.softmax(scores, axis=2) * seen[1]).sum(2, keepdims=True)
-            expect("fused attention", out, average, 0.05)
+            seen_keys, seen_values = (_on_host(x)[:, :, : position + 1] for x in wanted)
+            weights = np.exp(_on_host(query) @ seen_keys.swapaxes(2, 3) * scoring.scale)
+            what = "fused attention" if runner is target else "fused attention in splits"
+            expect(what, out, weights / weights.sum() @ seen_values, 0.05)
 
     moved = Region.paged(target.allocate(strips, slots, record_format), 0, 0)
     whole = Run(0, 0, slots)

@@ -11,7 +11,7 @@
 #define EMULATED_THREADGROUP_ARRAY __attribute__((section("threadgroup_memory"))) static
 #define METAL_FUNC inline
 
-typedef unsigned char uchar, uint8_t;
+typedef unsigned char uint8_t;
 typedef unsigned short ushort, uint16_t;
 typedef unsigned int uint, uint32_t;
 typedef int int32_t;
