@@ -67,7 +67,9 @@ def clean() -> None:
 
 
 def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: int = 40) -> Timing:
-    """With `overlap`, a step is built while the one before runs, as in mlx-lm's generate_step."""
+    """Steps are submitted with async_eval, as in mlx-lm's generate_step. With `overlap`, a step is
+    also built while the one before runs.
+    """
     totals, hosts, previous = [], [], None
     for _ in range(n + 3):
         start = time.perf_counter()

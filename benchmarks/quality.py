@@ -20,6 +20,10 @@ from tqdm import tqdm
 import kvcache.lm
 
 CHUNK = 512
+ROW = (
+    "| {name} | {bits_per_value:.2f} | {size:.3f} | {kl:.5f} | {same_top_token:.1%} "
+    "| {perplexity:.2f} |"
+)
 OURS = [(None, None), (8, 8), (8, 4), (4, 8), (4, 4)]
 
 
@@ -115,11 +119,7 @@ def main() -> None:
         "| Cache | Bits per value | Size | KL | Same top token | Perplexity |\n" + "|---" * 6 + "|"
     )
     for row in rows:
-        print(
-            "| {name} | {bits_per_value:.2f} | {size:.3f} | {kl:.5f} | {same_top_token:.1%} | {perplexity:.2f} |".format(
-                **row
-            )
-        )
+        print(ROW.format(**row))
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "quality.json").write_text(json.dumps(rows, indent=1))
     plot(rows, f"{args.model.rpartition('/')[2]}, {args.tokens:,} tokens", args.out / "quality.png")

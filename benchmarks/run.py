@@ -16,7 +16,7 @@ from tqdm import tqdm
 import kvcache
 
 # Each suite's number of results, for the progress bar.
-SUITES = {"append": 9, "attention": 11, "quantized": 14, "torch": 5, "model": 12, "pool": 10}
+SUITES = {"append": 10, "attention": 11, "quantized": 14, "torch": 5, "model": 12, "pool": 10}
 
 
 def line(result: Result) -> str:

@@ -17,6 +17,7 @@ from harness import (
     noise,
     our_cache,
     race,
+    seconds,
     size_name,
     stock_caches,
 )
@@ -52,6 +53,8 @@ def _one_token() -> Iterator[Result]:
     timings = race(steps, n_layers, overlaps=[False], rounds=10, n=20)
     for capacity, ours, peer in zip(_CAPACITIES, timings[::2], timings[1::2], strict=True):
         yield compare(f"Append 1 token, capacity {size_name(capacity)}", ours, peer, 2)
+    blocking = [time * 1e6 / n_layers for time in seconds(*steps[:2], n=19)]
+    yield Result("Append 1 token, capacity 1K, under mx.eval", *blocking, "us")
     times = [timing.median for timing in timings[::2]]
     name = "Append, slowest capacity against fastest"
     yield Result(name, max(times), min(times), "us", 1 / 1.1, "as fast")

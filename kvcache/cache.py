@@ -8,13 +8,14 @@ import mlx.core as mx
 
 from . import files, snapshot, targets
 from .arguments import index, integer, one_each, plain, show_bytes
+from .call import Call, cast, check_array
 from .contiguous import ContiguousStore
 from .device import refuse_transforms
-from .errors import CacheOverflowError, KVCacheError, RollbackError, StepError, TrimPastStartError
+from .errors import KVCacheError, StepError, TrimPastStartError
 from .formats import dtype_name
 from .layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
 from .positions import MAX_TOKENS, Ledger
-from .step import Step, cast, check_array, gather
+from .step import Step, gather
 from .store import Store
 
 if TYPE_CHECKING:
@@ -96,7 +97,8 @@ class KVCache:
         self._ledger = ledger
         self._layout = store.layout
         self._capacity = capacity
-        self._steps: dict[int, tuple[Any, Step]] = {}
+        self._calls: dict[int, tuple[Any, Call]] = {}
+        self._steps: dict[int, Step] = {}
         self._consumed_by = ""
         self._hands_over = True
         self.metadata = {}
@@ -212,55 +214,35 @@ class KVCache:
                 f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
                 "Give every layer its tokens once per step, or drop the step with trim(0)."
             )
+        kind, before = self._layout.kind_of[layer], ledger.layers[layer]
         try:
             signature: Any = (
-                ledger.layers[layer],
                 None if queries is None else (queries.shape, queries.dtype, scale, softcap),
-                None if keys is None else (keys.shape, keys.dtype),
-                None if values is None else (values.shape, values.dtype),
+                None if keys is None else (keys.shape, keys.dtype, values.shape, values.dtype),
+                values is None,
                 None if lengths is None else plain(lengths),
             )
-            known = self._steps.get(self._layout.kind_of[layer])
-            if known is not None and known[0] == signature:
-                return known[1]
-        except (AttributeError, TypeError):  # Not arrays: Step says what is wrong.
-            signature = None
-        step = Step(
-            self._store, layer, ledger.layers[layer], queries, keys, values, lengths, scale, softcap
-        )
+            known_signature, call = self._calls.get(kind, (None, None))
+            known = signature == known_signature
+        except (AttributeError, TypeError):  # Not arrays: Call says what is wrong.
+            signature, known = None, False
+        if known and (step := self._steps.get(kind)) is not None and step.before is before:
+            return step
+        if not known or call is None:
+            spec, n_rows = self._layout.layers[layer], len(ledger.offsets)
+            call = Call(spec, n_rows, layer, queries, keys, values, lengths, scale, softcap)
+            self._calls[kind] = signature, call
+        self._steps.pop(kind, None)
+        step = Step(self._store, kind, before, call)
         if keys is None:
-            self._check_history(layer, step)
+            step.check_history(layer)
         elif step.writes:
-            self._check_capacity(step)
-            self._store.secure(step.starts, step.counts, self._capacity)
+            step.check_capacity(self._capacity)
+            step.store.secure(step.starts, step.counts, self._capacity)
             if not ledger.ahead:
                 self._steps.clear()
-        self._steps[step.kind] = signature, step
+        self._steps[kind] = step
         return step
-
-    def _check_capacity(self, step: Step) -> None:
-        if self._layout.first_global is not None and step.highest > self._capacity:
-            row = step.after.held.index(step.highest)
-            where = f"Row {row} of layer" if len(step.counts) > 1 else "Layer"
-            raise CacheOverflowError(
-                f"{where} {self._layout.first_global} holds {step.starts[row]:,} of "
-                f"{self._capacity:,} tokens and cannot take {step.counts[row]:,} more. "
-                "Raise `capacity`, call trim(), or give the layer a `window`."
-            )
-
-    def _check_history(self, layer: int, step: Step) -> None:
-        """Queries with no keys stand on stored tokens, whose windows must all be there."""
-        for row, (start, count) in enumerate(zip(step.starts, step.counts, strict=True)):
-            if start < 0:
-                raise ValueError(
-                    f"Row {row} has {count:,} queries but layer {layer} holds only "
-                    f"{start + count:,} tokens. Pass the keys and values too, or append them first."
-                )
-            if count and step.spec.retention.oldest_seen(start) < step.before.oldest[row]:
-                raise RollbackError(
-                    f"Layer {layer} has evicted tokens that the first of row {row}'s {count:,} "
-                    f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
-                )
 
     def _finish(self, layer: int, step: Step) -> None:
         ledger = self._ledger

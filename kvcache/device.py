@@ -1,6 +1,7 @@
 """What MLX and the machine allow at this moment."""
 
 import os
+import threading
 from functools import cache
 
 import mlx.core as mx
@@ -45,12 +46,27 @@ def _stale_tracer() -> mx.array:
     return leaked[0]
 
 
+_ran = threading.local()
+
+
+@mx.compile
+def _note_if_run(x: mx.array) -> mx.array:
+    _ran.flag = True
+    return x
+
+
 def refuse_transforms() -> None:
     """Raise inside mx.compile, mx.vmap and mx.grad, which would freeze or drop the writes.
 
     MLX has no query for this. But an array left over from an earlier trace counts as a tracer
     exactly while some trace is running, and async_eval then rejects it with another exception.
     """
+    # That costs an exception, so first a cheaper test: only a tracer makes a compiled function
+    # run its Python again.
+    _ran.flag = False
+    _note_if_run(_stale_tracer())
+    if not _ran.flag:
+        return
     try:
         mx.async_eval(_stale_tracer())
     except RuntimeError:

@@ -36,6 +36,13 @@ class Format:
     key_bits: int | None = None
     value_bits: int | None = None
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.dtype, self.key_dim, self.value_dim, self.key_bits, self.value_bits))
+
     @cached_property
     def quantized(self) -> bool:
         return self.key_bits is not None or self.value_bits is not None

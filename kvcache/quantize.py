@@ -6,8 +6,8 @@ An element is then stored as
     scale * (16 * low + code * step)
 
 with one bfloat16 `scale` per row. With 8 bits, `low` is -8 and `step` is 1. With 4 bits, each
-group of elements has a byte for each. A row's bits depend on that row alone, so trimming, forking
-and sharing a prefix stay exact.
+group of elements has a byte for each, set from its range and then refitted by least squares.
+A row's bits depend on that row alone, so trimming, forking and sharing a prefix stay exact.
 """
 
 import mlx.core as mx
@@ -41,6 +41,21 @@ def _as_scale(bits: mx.array) -> mx.array:
     return (bits.astype(mx.uint32) << 16).view(mx.float32)
 
 
+def _nearest(x: mx.array, low: mx.array, step: mx.array) -> mx.array:
+    return mx.clip(mx.round((x - 16 * low) / step), 0, 15)
+
+
+def _refit(x: mx.array, code: mx.array) -> tuple[mx.array, mx.array]:
+    """`low` and `step` of the least-squares line through each group's (code, x) pairs."""
+    n = x.shape[-1]
+    codes, xs, squares, products = (
+        a.sum(-1, keepdims=True) for a in (code, x, code * code, code * x)
+    )
+    spread = mx.maximum(n * squares - codes * codes, 1).astype(mx.float32)
+    step = mx.clip(mx.round((n * products - codes * xs).astype(mx.float32) / spread), 1, 255)
+    return mx.clip(mx.round((xs - step * codes) / (16 * n)), -128, 127), step
+
+
 def encode(rows: mx.array, bits: int, group: int) -> tuple[mx.array, mx.array]:
     """The bytes of the codes and of the scales. A row with a NaN or an infinity becomes NaN."""
     *leading, dim = rows.shape
@@ -57,7 +72,8 @@ def encode(rows: mx.array, bits: int, group: int) -> tuple[mx.array, mx.array]:
     x = x.reshape(*leading, dim // group, group)
     low = mx.round(x.min(axis=-1, keepdims=True) / 16)
     step = mx.maximum(mx.round((x.max(axis=-1, keepdims=True) - 16 * low) / 15), 1)
-    codes = mx.clip(mx.round((x - 16 * low) / step), 0, 15).astype(mx.uint8).reshape(rows.shape)
+    low, step = _refit(mx.round(x).astype(mx.int32), _nearest(x, low, step).astype(mx.int32))
+    codes = _nearest(x, low, step).astype(mx.uint8).reshape(rows.shape)
     groups = mx.concatenate([low + 128, step], axis=-1).astype(mx.uint8).flatten(-2)
     packed = codes[..., ::2] | (codes[..., 1::2] << 4)
     return packed, mx.concatenate([scale.view(mx.uint8), groups], axis=-1)

@@ -1,104 +1,60 @@
-"""One call to a layer, checked and planned once and then replayed for every layer like it."""
+"""One call at one position, planned once and then replayed for every layer of its kind."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import mlx.core as mx
 
-from .arguments import finite, integer, one_each
 from .attention import causal_attention
-from .layout import LayerSpec
+from .call import Call
+from .errors import CacheOverflowError, RollbackError
 from .plan import Plan, RowPlan
 from .positions import MAX_FUSED_QUERIES, Progress
 from .store import Store
-from .targets.base import Region, Scoring
-
-MAX_CALL_TOKENS = 2**24
-
-
-def check_array(name: str, array: Any, shape: Sequence[int | None], layer: int) -> None:
-    """`shape` is [batch, heads, tokens, dim], with None for any size."""
-    if not isinstance(array, mx.array):
-        raise TypeError(f"`{name}` must be an mx.array, not {type(array).__name__}.")
-    if not mx.issubdtype(array.dtype, mx.floating):
-        raise TypeError(f"`{name}` must hold floats, not {array.dtype}. Cast it with astype().")
-    if array.ndim != len(shape) or any(
-        wanted not in (None, size) for wanted, size in zip(shape, array.shape, strict=True)
-    ):
-        sizes = ", ".join("any" if size is None else str(size) for size in shape)
-        axes = "batch, heads, tokens, head size" if len(shape) == 4 else "query heads"
-        raise ValueError(
-            f"`{name}` has shape {list(array.shape)}, but layer {layer} takes [{sizes}] ({axes}). "
-            "Check the axis order, and that this cache was made for this model."
-        )
-
-
-def cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
-    if array.dtype == mx.float64:  # No GPU has it.
-        return array.astype(dtype, stream=mx.cpu)
-    return array.astype(dtype)
+from .targets.base import Region
 
 
 class Step:
-    """The plans of one call. Nothing is written until write(), extend() or attend()."""
+    """Nothing is written until write(), extend() or attend()."""
 
-    def __init__(
-        self,
-        store: Store,
-        layer: int,
-        before: Progress,
-        queries: Any,
-        keys: Any,
-        values: Any,
-        lengths: Any,
-        scale: Any = None,
-        softcap: Any = None,
-    ) -> None:
-        self.store, self.before = store, before
-        self.kind = store.layout.kind_of[layer]
-        self.spec = store.layout.layers[layer]
-        self.n_tokens = self._check(layer, queries, keys, values)
-        self.counts = self._counts(lengths)
-        self.writes = keys is not None and any(self.counts)
-        self.after = before.advanced(self.counts) if keys is not None else before
-        self.highest = max(self.after.held)
-        self.starts = before.held
-        if keys is None:
-            self.starts = tuple(
-                n - count for n, count in zip(before.held, self.counts, strict=True)
+    def __init__(self, store: Store, kind: int, before: Progress, call: Call) -> None:
+        self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
+        self.n_tokens, self.counts = call.n_tokens, call.counts
+        self.casts, self.scoring = call.casts, call.scoring
+        self.writes = call.has_keys and any(call.counts)
+        self.fused = (
+            call.has_queries and call.n_tokens > 0 and store.target.fuses(call.spec, call.n_tokens)
+        )
+        if call.has_keys:
+            self.starts, self.after = before.held, before.advanced(call.counts)
+        else:
+            self.starts, self.after = tuple(map(int.__sub__, before.held, call.counts)), before
+
+    def check_capacity(self, capacity: int) -> None:
+        layer, highest = self.store.layout.first_global, max(self.after.held)
+        if layer is not None and highest > capacity:
+            row = self.after.held.index(highest)
+            where = f"Row {row} of layer" if len(self.counts) > 1 else "Layer"
+            raise CacheOverflowError(
+                f"{where} {layer} holds {self.starts[row]:,} of "
+                f"{capacity:,} tokens and cannot take {self.counts[row]:,} more. "
+                "Raise `capacity`, call trim(), or give the layer a `window`."
             )
-        dtype = self.spec.format.dtype
-        self.casts = any(x is not None and x.dtype != dtype for x in (queries, keys, values))
-        if queries is not None:
-            self.scoring = _scoring(self.spec, scale, softcap)
-            self.fused = self.n_tokens > 0 and store.target.fuses(self.spec, self.n_tokens)
 
-    def _check(self, layer: int, queries: Any, keys: Any, values: Any) -> int:
-        n_rows, heads, record_format = len(self.before.held), self.spec.heads, self.spec.format
-        n_tokens = None
-        if keys is not None or values is not None or queries is None:
-            check_array("keys", keys, (n_rows, heads, None, record_format.key_dim), layer)
-            n_tokens = keys.shape[2]
-            check_array("values", values, (n_rows, heads, n_tokens, record_format.value_dim), layer)
-        if queries is not None:
-            check_array("queries", queries, (n_rows, None, n_tokens, record_format.key_dim), layer)
-            n_tokens = queries.shape[2]
-            if queries.shape[1] % heads or not queries.shape[1]:
+    def check_history(self, layer: int) -> None:
+        """Queries with no keys stand on stored tokens, whose windows must all be there."""
+        for row, (start, count) in enumerate(zip(self.starts, self.counts, strict=True)):
+            if start < 0:
                 raise ValueError(
-                    f"`queries` has {queries.shape[1]} heads, which is not a multiple of layer "
-                    f"{layer}'s {heads} KV heads."
+                    f"Row {row} has {count:,} queries but layer {layer} holds only "
+                    f"{start + count:,} tokens. Pass the keys and values too, or append them first."
                 )
-        return integer("the number of tokens in a call", n_tokens, 0, MAX_CALL_TOKENS)
-
-    def _counts(self, lengths: Any) -> tuple[int, ...]:
-        n_rows = len(self.before.held)
-        if lengths is None:
-            return (self.n_tokens,) * n_rows
-        lengths = one_each("lengths", lengths, n_rows, "row")
-        return tuple(integer("lengths", length, 0, self.n_tokens) for length in lengths)
+            if count and self.spec.retention.oldest_seen(start) < self.before.oldest[row]:
+                raise RollbackError(
+                    f"Layer {layer} has evicted tokens that the first of row {row}'s {count:,} "
+                    f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
+                )
 
     @cached_property
     def _write_plan(self) -> Plan:
@@ -210,9 +166,3 @@ def gather(store: Store, region: Region, plan: Plan) -> tuple[mx.array, mx.array
     record_format, empty = plan.spec.format, (len(plan.rows), plan.spec.heads, 0)
     keys, values = (mx.zeros((*empty, s.dim), record_format.dtype) for s in record_format.sides)
     return keys, values
-
-
-def _scoring(spec: LayerSpec, scale: Any, softcap: Any) -> Scoring:
-    if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
-        raise ValueError(f"`softcap` must be above 0, or None for no cap, not {softcap}.")
-    return Scoring(spec.format.key_dim**-0.5 if scale is None else finite("scale", scale), softcap)

@@ -62,6 +62,31 @@ METAL_FUNC float step_of(uint group) {
   return float(group >> 8);
 }
 
+template <int BITS>
+METAL_FUNC float nearest_code(float x, float low, float step) {
+  return min(max(rint((x - 16.0f * low) / step), 0.0f), float((1 << BITS) - 1));
+}
+
+template <int GROUP>
+METAL_FUNC int group_sum(int x) {
+  UNROLL
+  for (int reach = 1; reach < GROUP; reach *= 2) {
+    x += simd_shuffle_xor(x, ushort(reach));
+  }
+  return x;
+}
+
+// The least-squares line through a group's (code, x) pairs. Integer sums are exact in any order.
+template <int GROUP>
+METAL_FUNC void refit(thread float& low, thread float& step, int x, int code) {
+  const int codes = group_sum<GROUP>(code);
+  const int xs = group_sum<GROUP>(x);
+  const int spread = GROUP * group_sum<GROUP>(code * code) - codes * codes;
+  const int slope = GROUP * group_sum<GROUP>(code * x) - codes * xs;
+  step = min(max(rint(float(slope) / float(max(spread, 1))), 1.0f), 255.0f);
+  low = min(max(rint(float(xs - int(step) * codes) / float(16 * GROUP)), -128.0f), 127.0f);
+}
+
 template <typename S>
 METAL_FUNC Codes<S::DIM> encode(Row<S::DIM> row, int lane) {
   rotate(row, lane);
@@ -96,8 +121,9 @@ METAL_FUNC Codes<S::DIM> encode(Row<S::DIM> row, int lane) {
       }
       low = rint(least / 16.0f);
       step = max(rint((most - 16.0f * low) / 15.0f), 1.0f);
+      refit<S::GROUP>(low, step, int(rint(x)), int(nearest_code<4>(x, low, step)));
     }
-    codes.code.at[i] = min(max(rint((x - 16.0f * low) / step), 0.0f), float((1 << S::BITS) - 1));
+    codes.code.at[i] = nearest_code<S::BITS>(x, low, step);
     codes.low.at[i] = low;
     codes.step.at[i] = step;
   }

@@ -173,6 +173,25 @@ def test_inputs_may_have_any_strides(target):
     assert error(cache.attend(0, queries, keys, values, sinks=sinks)[0], wanted) < TOLERANCE[F32]
 
 
+def test_sinks_of_any_float_dtype(target):
+    pair = Pair(new_cache)
+    for dtype in (F32, BF16, F16):
+        pair.check(2, sinks=np.array([3, -2, 0, 1], dtype))
+
+
+def test_layers_in_one_graph_merge_their_splits(target, many_splits):
+    rng, cache = np.random.default_rng(0), new_cache(n_layers=3)
+    keys, values = (noise(rng, (1, 2, 201, 16)) for _ in range(2))
+    for layer in range(3):
+        cache.append(layer, to_mlx(keys[:, :, :200]), to_mlx(values[:, :, :200]))
+    out = to_mlx(keys[:, :, 200:])
+    wanted = keys[0, :, 200:]
+    for layer in range(3):
+        out = cache.attend(layer, out, to_mlx(keys[:, :, 200:]), to_mlx(values[:, :, 200:]))
+        wanted = attention(wanted, keys[0], values[0])
+    assert error(out[0], wanted) < TOLERANCE[BF16]
+
+
 def test_a_decode_step_is_one_launch_and_no_gather(emulated):
     pair = Pair(new_cache, n_rows=2, window=20, keep=2)
     pair.append(50, [50, 3])

@@ -31,7 +31,8 @@ def test_a_missing_barrier_gives_a_wrong_result(emulated):
     ("body", "message"),
     [
         (
-            "if (thread_index_in_threadgroup < 32) threadgroup_barrier(mem_flags::mem_threadgroup);",
+            "if (thread_index_in_threadgroup < 32) "
+            "threadgroup_barrier(mem_flags::mem_threadgroup);",
             "barrier",
         ),
         ("if (thread_index_in_threadgroup % 2) out[0] = simd_sum(x[0]);", "divergent"),

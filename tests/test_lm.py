@@ -123,6 +123,14 @@ def test_detach_restores_and_other_models_are_unaffected(build):
     assert greedy(model, PROMPT[30:], prompt_cache=caches) == wanted
 
 
+def test_a_copy_of_an_attached_model_is_attached_on_its_own(build):
+    model = build(max_bytes="1MB")
+    wanted, other = greedy(model, PROMPT), copy.deepcopy(model)
+    detach(model)
+    assert greedy(other, PROMPT) == wanted and make_prompt_cache(other)[0].group.pooled
+    detach(other)
+
+
 def test_bad_options_are_refused_at_once_and_the_old_ones_stay(build):
     model = build(capacity=20)
     for error, options in (

@@ -1,4 +1,4 @@
-"""Every kernel variant, as MLX generates it for Metal, against the rules in emulator/metal_rules.py."""
+"""Every kernel variant, as MLX generates it for Metal, against emulator/metal_rules.py."""
 
 import itertools
 import os
@@ -79,7 +79,9 @@ def launch_layer_kernels(target, record_format):
 
 
 @pytest.mark.parametrize(
-    "record_format", FORMATS, ids=lambda f: "-".join(map(str, vars(f).values()))
+    "record_format",
+    FORMATS,
+    ids=lambda f: "-".join(str(x) for x in (f.dtype, f.key_dim, f.key_bits, f.value_bits)),
 )
 def test_layer_kernels(generated, clang, record_format):
     target, found = generated

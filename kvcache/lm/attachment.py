@@ -1,5 +1,6 @@
 """attach() and detach()."""
 
+import copy
 import functools
 import sys
 from typing import Any
@@ -40,6 +41,13 @@ class Attachment:
         except BaseException:
             routing.uninstall(self.modules)
             raise
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
+        """For a copy of the model, which may get other weights and so needs a pool of its own."""
+        other = memo[id(self)] = copy.copy(self)
+        other.model, other.own_make_cache = copy.deepcopy((self.model, self.own_make_cache), memo)
+        other.modules, other.pool, other._weights = routing.install(self.model), None, None
+        return other
 
     def _stock_caches(self) -> list[Any]:
         if self.own_make_cache is not None:

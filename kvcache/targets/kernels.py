@@ -29,6 +29,10 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _element(dtype: mx.Dtype) -> str:
+    return _ELEMENTS[dtype_name(dtype)]
+
+
 def _as_words(records: mx.array) -> mx.array:
     # MLX ends a command buffer once the elements bound to it pass a limit, used or not. The
     # widest word makes the fewest.
@@ -42,7 +46,7 @@ def _format_defines(record_format: Format) -> dict[str, object]:
         for side in record_format.sides
     )
     return {
-        "KV_ELEMENT": _ELEMENTS[dtype_name(record_format.dtype)],
+        "KV_ELEMENT": _element(record_format.dtype),
         "KV_LARGEST": f"{mx.finfo(record_format.dtype).max!r}f",
         "KV_RECORD": record_format.record_bytes,
         "KV_KEYS": keys,
@@ -82,6 +86,8 @@ class KernelTarget(Target):
         contiguous: bool = False,
         **defines: object,
     ) -> Kernel:
+        # The defines must tell apart every dtype that a kernel meets. On CUDA, MLX 0.32.5 reuses
+        # the code compiled for one set of dtypes when the same text is launched with another.
         key = name, record_format, *defines.values()
         kernel = self._kernels.get(key)
         if kernel is None:
@@ -188,11 +194,11 @@ class KernelTarget(Target):
         sinks: mx.array | None,
     ) -> mx.array:
         # A plan serves calls of one shape and one scoring; only the sinks may come and go.
-        key = "attend" if sinks is None else "attend with sinks"
+        key = "attend" if sinks is None else f"attend with {sinks.dtype} sinks"
         prepared = plan.prepared.get(key)
         if prepared is None:
             prepared = plan.prepared[key] = self._prepare_attend(
-                region, plan, scoring, queries.shape, keys is not None, sinks is not None
+                region, plan, scoring, queries.shape, keys is not None, sinks
             )
         attend, merge, plan_array = prepared
         inputs: list[Any] = [plan_array, queries]
@@ -212,7 +218,7 @@ class KernelTarget(Target):
         scoring: Scoring,
         shape: Sequence[int],
         append: bool,
-        sinks: bool,
+        sinks: mx.array | None,
     ) -> tuple[Launch, Launch | None, mx.array]:
         n_rows, n_heads, n_queries, _ = shape
         spec, simdgroups = plan.spec, self.tuning.simdgroups
@@ -225,11 +231,15 @@ class KernelTarget(Target):
         kernel = self._layer_kernel(
             "attend",
             plan,
-            ["queries", *(["keys", "values"] if append else []), *(["sinks"] if sinks else [])],
+            [
+                "queries",
+                *(["keys", "values"] if append else []),
+                *([] if sinks is None else ["sinks"]),
+            ],
             ["out"],
             simdgroups=simdgroups,
             append=append,
-            sinks=sinks,
+            sinks=sinks is not None and _element(sinks.dtype),
             split=n_splits > n_rows,
         )
         result = [((n_rows, n_heads, n_queries, dim), spec.format.dtype)]
@@ -237,7 +247,12 @@ class KernelTarget(Target):
         if n_splits > n_rows:
             outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
             merger = self._kernel(
-                "merge", ["plan", "partials"], ["out"], dim=dim, simdgroups=_MERGE_SIMDGROUPS
+                "merge",
+                ["plan", "partials"],
+                ["out"],
+                dim=dim,
+                simdgroups=_MERGE_SIMDGROUPS,
+                element=_element(spec.format.dtype),
             )
             groups = n_heads * n_queries, n_rows, 1
             merge = Launch.prepare(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
@@ -303,18 +318,27 @@ class KernelTarget(Target):
 
     def saxpy(self, a: float, x: mx.array, y: mx.array) -> mx.array:
         inputs = {"a": mx.array([a], mx.float32), "x": x, "y": y}
-        return self._elementwise("saxpy", inputs, x, element=_ELEMENTS[dtype_name(x.dtype)])
+        return self._elementwise("saxpy", inputs, x, element=_element(x.dtype))
 
     def copy_rows(
         self, src: mx.array, cache: mx.array, row_size: int, capacity: int, slot: int, rows: range
     ) -> mx.array:
-        kernel = self._kernel("kv_cache_copy", ["sizes", "src", "cache"], ["out"], None, True)
+        kernel = self._kernel(
+            "kv_cache_copy",
+            ["sizes", "src", "cache"],
+            ["out"],
+            None,
+            True,
+            element=_element(src.dtype),
+        )
         groups = _ceil(cache.size, _COPY_THREADS), 1, 1
         launch = Launch.prepare(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
         return launch([integers([row_size, capacity, slot, rows.start, len(rows)]), src, cache])[0]
 
     def delay(self, x: mx.array, rounds: int) -> mx.array:
         """A copy of `x` that arrives late, for forcing races."""
-        kernel = self._kernel("delay", ["rounds", "x"], ["out"], None, True)
+        kernel = self._kernel(
+            "delay", ["rounds", "x"], ["out"], None, True, element=_element(x.dtype)
+        )
         launch = Launch.prepare(kernel, (_ceil(x.size, 32), 1, 1), 32, [(x.shape, x.dtype)])
         return launch([integers([rounds]), x.reshape(-1)])[0]

@@ -54,10 +54,17 @@ def _record_tickets(named, outputs):
 class Kernel:
     def __init__(self, name, input_names, output_names, source, header, ensure_row_contiguous):
         self.definition = {k: v for k, v in locals().items() if k != "self"}
-        self.variants = {}
+        self.variants, self.dtypes = {}, None
 
     def _variant(self, inputs, options):
         key = *((x.dtype, x.ndim == 0, x.size < 8) for x in inputs), *options["output_dtypes"]
+        # On CUDA, MLX keeps running the code of the first dtypes. Storage is only ever cast.
+        names = self.definition["input_names"]
+        dtypes = [x.dtype for name, x in zip(names, inputs, strict=True) if name not in _TICKETS]
+        self.dtypes = self.dtypes or dtypes + options["output_dtypes"]
+        assert self.dtypes == dtypes + options["output_dtypes"], (
+            "one kernel text, two sets of dtypes"
+        )
         if key not in self.variants:
             source = generated_source(self.definition, inputs, options)
             self.variants[key] = compiled = compile_kernel(source)
