@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import json
 import sys
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 
@@ -56,20 +57,26 @@ def main() -> None:
 
     device, results = str(mx.device_info()["device_name"]), []
     about = {"device": device, "target": target, "mlx": mx.__version__, "mlx-lm": version("mlx-lm")}
+    failed: list[str] = []
     args.out.mkdir(parents=True, exist_ok=True)
     print(about, f"{'':50} {'kvcache':>9} {'peer':>9}", sep="\n")
     with tqdm(total=sum(SUITES[name] for name in args.only), disable=None) as progress:
         for name in args.only:
-            for result in importlib.import_module(f"suite_{name}").run():
-                results.append(result)
-                progress.write(line(result))
-                progress.update()
-                rows = [dataclasses.asdict(r) | {"ratio": r.ratio} for r in results]
-                (args.out / "results.json").write_text(
-                    json.dumps(about | {"results": rows}, indent=1)
-                )
+            try:
+                for result in importlib.import_module(f"suite_{name}").run():
+                    results.append(result)
+                    progress.write(line(result))
+                    progress.update()
+                    rows = [dataclasses.asdict(r) | {"ratio": r.ratio} for r in results]
+                    text = json.dumps(about | {"results": rows}, indent=1)
+                    (args.out / "results.json").write_text(text)
+            except Exception:  # One suite may not fit this machine; the others still count.
+                progress.write(traceback.format_exc())
+                failed.append(name)
     plot(results, device, args.out / "speedups.png")
     print(f"Wrote results.json and speedups.png to {args.out}")
+    if failed:
+        sys.exit(f"These suites did not finish: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

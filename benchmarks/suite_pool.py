@@ -3,7 +3,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import llama
@@ -27,7 +27,6 @@ from harness import (
     seconds,
     size_name,
     stock_caches,
-    time_steps,
 )
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
@@ -109,8 +108,8 @@ def _first_token(model: Any, stored: Any) -> float:
     return statistics.median(times[2:]) * 1e3
 
 
-def _host_time(n_rows: int, n_tokens: int, room: int) -> float:
-    """Microseconds per step on one small layer, where bookkeeping is most of the work."""
+def _host_step(n_rows: int, n_tokens: int, room: int) -> Callable[[], Any]:
+    """A step on one small layer, where bookkeeping is most of the work."""
     pool = _pool(1, room, heads=1)
     cache: KVCache = pool.open()[0].fork([0] * n_rows)
     block, token = noise(n_rows, 1, n_tokens), noise(n_rows, 1, 1)
@@ -120,7 +119,7 @@ def _host_time(n_rows: int, n_tokens: int, room: int) -> float:
         cache.append(0, token, token)
         return cache.state
 
-    return time_steps(step, 1, overlap=False, n=100).host
+    return step
 
 
 def run() -> Iterator[Result]:
@@ -130,10 +129,10 @@ def run() -> Iterator[Result]:
     yield from _forks()
     yield _shared_prompt()
 
-    base, room = _host_time(256, 256, 256 * 400), 256 * 4000
-    few = _host_time(64, 256, 256 * 400)
+    sizes = (64, 256, 128 * K), (256, 256, 128 * K), (256, 2560, 1280 * K)
+    timings = race([_host_step(*size) for size in sizes], 1, overlaps=[False], rounds=8)
+    few, base, many = (timing.host for timing in timings)
     yield Result("Host step, 256 sequences against 4 x 64", base, 4 * few, "us", 0.9, "of linear")
-    many = _host_time(256, 2560, room)
     yield Result("Host step, 256 sequences, 10x the pages", many, base, "us", 0.9, "as fast")
 
     if llama.fits(24 * K):

@@ -18,8 +18,12 @@ def causal_attention(
     retention: Retention,
     scoring: Scoring,
     sinks: mx.array | None,
+    masks: dict[Any, mx.array],
 ) -> mx.array:
-    """The queries stand at the last keys. The first key is one that the first query sees."""
+    """The queries stand at the last keys. The first key is one that the first query sees.
+
+    `masks` is kept between calls with one `retention`.
+    """
     n_queries, n_keys = queries.shape[2], keys.shape[2]
     start, keep, span = n_keys - n_queries, retention.keep, retention.span
     evicts = n_keys > keep + span
@@ -33,23 +37,28 @@ def causal_attention(
     if scoring.softcap is not None:
         chunk = max(1, min(chunk, _SOFTCAP_SCORES // min(n_keys, keep + span + chunk)))
     if evicts:
-        # A masked NaN still spoils a matrix product. Take such tokens out, and afterwards
-        # spoil only the queries that see them.
-        sound = mx.isfinite(keys).all(-1, keepdims=True) & mx.isfinite(values).all(
-            -1, keepdims=True
-        )
-        keys, values = mx.where(sound, keys, 0), mx.where(sound, values, 0)
+        # A masked NaN still spoils a matrix product. Take such tokens out, and afterwards spoil
+        # only the queries that see them. Zero times a finite number is the only zero.
+        unsound = ((keys * 0).sum(-1) + (values * 0).sum(-1)) != 0
+        keys, values = (mx.where(unsound[..., None], 0, x) for x in (keys, values))
     outputs = []
     for first in range(start, n_keys, chunk):
         stop = min(first + chunk, n_keys)
         seen = keep, retention.oldest_seen(first), stop
-        at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *seen)
-        mask = (behind <= at) & ((behind < keep) | (at - behind < span))
+        # Chunks of one size past the first eviction have one mask, and so have all layers.
+        key = first - seen[1], stop - first
+        if key not in masks:
+            at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *seen)
+            masks[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
         some_keys, some_values = _visible(keys, 2, *seen), _visible(values, 2, *seen)
         some = queries[:, :, first - start : stop - start]
-        outputs.append(_attend(some, some_keys, some_values, mask, scoring, sinks))
-    out = mx.concatenate(outputs, axis=2)
-    return _spoil(out, sound, retention) if evicts else out
+        out = _attend(some, some_keys, some_values, masks[key], scoring, sinks)
+        if evicts:
+            spoilt = (masks[key] & _visible(unsound, 2, *seen)[:, :, None]).any(-1)
+            grouped = mx.unflatten(out, 1, (keys.shape[1], -1))
+            out = mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
+        outputs.append(out)
+    return mx.concatenate(outputs, axis=2)
 
 
 def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> mx.array:
@@ -59,18 +68,6 @@ def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> m
     if oldest == keep or keep == 0:
         return between(oldest - keep, stop)
     return mx.concatenate([between(0, keep), between(oldest, stop)], axis=axis)
-
-
-def _spoil(out: mx.array, sound: mx.array, retention: Retention) -> mx.array:
-    """Put NaN in the outputs of the queries that see a token that is not `sound`."""
-    n_keys, keep = sound.shape[2], retention.keep
-    before = mx.pad(mx.cumsum(~sound[..., 0], axis=2), [(0, 0), (0, 0), (1, 0)])
-    stop = mx.arange(n_keys - out.shape[2], n_keys) + 1
-    kept = mx.minimum(stop, keep)
-    oldest = mx.maximum(stop - retention.span, kept)
-    spoilt = (before[:, :, stop] - before[:, :, oldest] + before[:, :, kept]) > 0
-    spoilt = mx.repeat(spoilt, out.shape[1] // sound.shape[1], axis=1)
-    return mx.where(spoilt[..., None], mx.nan, out)
 
 
 def _attend(

@@ -21,6 +21,7 @@ class Step:
     def __init__(self, store: Store, kind: int, before: Progress, call: Call) -> None:
         self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
         self.n_tokens, self.counts = call.n_tokens, call.counts
+        self._masks: dict[object, mx.array] = {}
         self.casts, self.scoring = call.casts, call.scoring
         self.writes = call.has_keys and any(call.counts)
         self.fused = (
@@ -151,7 +152,7 @@ class Step:
             count = self.counts[rows.start]
             some = self._part(queries, rows, count)
             block = causal_attention(
-                some, seen_keys, seen_values, self.spec.retention, self.scoring, sinks
+                some, seen_keys, seen_values, self.spec.retention, self.scoring, sinks, self._masks
             )
             if block.shape == shape:
                 return block

@@ -28,7 +28,7 @@ PATHS = {
     **dict.fromkeys(["gemma3_text", "gemma3n", "gemma4_text", "gpt_oss", "cohere2"], "fused"),
     **dict.fromkeys(["qwen3_next", "lfm2", "falcon_h1"], "fused"),
     **dict.fromkeys(["gemma2", "deepseek_v3"], "ops"),
-    "mamba": "own",
+    **dict.fromkeys(["mamba", "plamo3"], "own"),
 }
 PROMPT = [(7 * i + 3) % 90 for i in range(60)]
 
@@ -57,7 +57,7 @@ def greedy(model, prompt, n=12, **options):
 def test_logits_equal_the_stock_caches_alone_and_in_a_batch(target, build, name):
     model = build(name)
     report, same, batches = architectures.examine(model, one_row(model))
-    assert (report.path, same, batches) == (PATHS[name], True, name != "mamba")
+    assert (report.path, same, batches) == (PATHS[name], True, PATHS[name] != "own")
     assert bool(report.reason) == (report.path != "fused")
 
 

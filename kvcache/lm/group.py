@@ -31,6 +31,7 @@ class Group:
         self.reused_layers: frozenset[int] = frozenset()
         """Layers whose keys later layers attend to as well."""
         self.mask_rank = 4
+        self.masks_wider_than_a_ring = False
         self.fetched: dict[int, Any] = {}
         """What update_and_fetch() returned for those layers in this step."""
         self.deferred: Any = None

@@ -1,5 +1,6 @@
 """One layer's view of a KVCache, with the methods that mlx-lm calls on its own caches."""
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -85,6 +86,8 @@ class KVCacheLayer:
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
         progress = self.group.cache._ledger.layers[self.index]
+        if (window_size or 0) > (progress.retention.window or math.inf):
+            self.group.masks_wider_than_a_ring = True
         mask = CausalMask(
             progress.retention, progress.held, N, window_size, return_array, self.group.mask_rank
         )

@@ -131,6 +131,9 @@ class _Trial:
             if profile.routed:
                 return "it works on the keys or the mask by itself"
             return f"it uses its cache in a way that kvcache does not offer ({_describe(error)})"
+        if group.masks_wider_than_a_ring:
+            # This shows only past the window, which is too far to run here.
+            return "its mask is wider than its ring, so prefill and decoding see different windows"
         if profile.routed and unrouted:
             return "it attends with a mask of its own"
         return None if self._agrees(got) else "its logits differ from those on its own cache"

@@ -26,8 +26,9 @@ class Arenas:
     """Entering this as a context gives a thread its turn to launch kernels.
 
     All caches of a pool chain their launches on the same tickets, and MLX cannot evaluate another
-    thread's lazy array. So a thread schedules its launches before another may add any: at once if
-    other threads exist, and otherwise, which is cheaper, when its step ends.
+    thread's lazy array. So a thread schedules its launches before another may add any: after each
+    launch if other threads may want the pool, and otherwise, which is cheaper, when its step ends.
+    A thread that turns up unexpectedly waits for that end.
     """
 
     def __init__(self, layout: Layout, max_bytes: int, target: str | None) -> None:
@@ -65,6 +66,8 @@ class Arenas:
         """Whether other threads may simply wait for a step to end, as under a model's forward."""
         self._condition = threading.Condition()
         self._lazy_thread: int | None = None
+        self._threads_seen: set[int] = set()
+        self._crowded = False
         self._chores: deque[Callable[[], None]] = deque()
 
     def later(self, chore: Callable[[], None]) -> None:
@@ -94,12 +97,18 @@ class Arenas:
             except BaseException:
                 self._condition.release()
                 raise
-        self._lazy_thread = me
+        if self._lazy_thread is None:
+            if len(self._threads_seen) < 2:
+                self._threads_seen.add(me)
+            # Daemon threads are progress bars and the like, until one of them comes here.
+            self._crowded = not self.steps_are_brief and (
+                len(self._threads_seen) > 1 or sum(not t.daemon for t in threading.enumerate()) > 1
+            )
+            self._lazy_thread = me
 
     def __exit__(self, error_type: Any, *_: Any) -> None:
         try:
-            crowded = not self.steps_are_brief and threading.active_count() > 1
-            if self._lazy_thread and (crowded or error_type):
+            if (self._crowded or error_type) and self._lazy_thread:
                 self.hand_over()
         finally:
             self._condition.release()

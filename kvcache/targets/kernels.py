@@ -297,7 +297,7 @@ class KernelTarget(Target):
         )
         for first in range(0, len(moves), MAX_ROWS):
             some = moves[first : first + MAX_ROWS]
-            runs = integers([n for old, new in some for n in (old.strip, old.slot, *new)])
+            runs = integers(tuple(n for old, new in some for n in (old.strip, old.slot, *new)))
             words = max(run.length for run, _ in some) * record_format.record_bytes // word
             groups = _ceil(words, per_group), n_strips, len(some)
             Launch.prepare(kernel, groups, _COPY_THREADS, (), 2)([runs], source, target)
@@ -333,7 +333,7 @@ class KernelTarget(Target):
         )
         groups = _ceil(cache.size, _COPY_THREADS), 1, 1
         launch = Launch.prepare(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
-        return launch([integers([row_size, capacity, slot, rows.start, len(rows)]), src, cache])[0]
+        return launch([integers((row_size, capacity, slot, rows.start, len(rows))), src, cache])[0]
 
     def delay(self, x: mx.array, rounds: int) -> mx.array:
         """A copy of `x` that arrives late, for forcing races."""
@@ -341,4 +341,4 @@ class KernelTarget(Target):
             "delay", ["rounds", "x"], ["out"], None, True, element=_element(x.dtype)
         )
         launch = Launch.prepare(kernel, (_ceil(x.size, 32), 1, 1), 32, [(x.shape, x.dtype)])
-        return launch([integers([rounds]), x.reshape(-1)])[0]
+        return launch([integers((rounds,)), x.reshape(-1)])[0]

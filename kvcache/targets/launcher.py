@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, cast
 
 import mlx.core as mx
@@ -36,7 +37,9 @@ def new_ticket() -> mx.array:
     return mx.zeros((LEAST_DEVICE_SIZE,), mx.uint32)
 
 
-def integers(values: Sequence[int]) -> mx.array:
+@lru_cache(maxsize=4)
+def integers(values: tuple[int, ...]) -> mx.array:
+    """Cached, since every layer of a fork or a growth asks for the same ones."""
     return mx.array([*values, *[0] * (LEAST_DEVICE_SIZE - len(values))], mx.int32)
 
 

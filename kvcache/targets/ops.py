@@ -116,6 +116,7 @@ class OpsTarget(Target):
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.
         mx.eval(arrays)
+        mx.synchronize()
 
     def detach(self, array: mx.array) -> mx.array:
         array = self.copy(array)
