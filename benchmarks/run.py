@@ -17,7 +17,15 @@ from tqdm import tqdm
 import kvcache
 
 # Each suite's number of results, for the progress bar.
-SUITES = {"append": 10, "attention": 11, "quantized": 14, "torch": 5, "model": 12, "pool": 10}
+SUITES = {
+    "append": 10,
+    "attention": 11,
+    "quantized": 12,
+    "model": 12,
+    "pool": 10,
+    "torch": 5,
+    "quantized_peer": 2,
+}
 
 
 def line(result: Result) -> str:

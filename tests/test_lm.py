@@ -20,7 +20,7 @@ from mlx_lm.models import base, gemma3_text, llama
 from mlx_lm.models import cache as stock
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
-from kvcache import CacheOverflowError, KVCache, RollbackError
+from kvcache import CacheOverflowError, KVCache, KVCacheError, RollbackError
 from kvcache.lm import PromptCache, attach, detach
 
 PATHS = {
@@ -57,7 +57,7 @@ def greedy(model, prompt, n=12, **options):
 def test_logits_equal_the_stock_caches_alone_and_in_a_batch(target, build, name):
     model = build(name)
     report, same, batches = architectures.examine(model, one_row(model))
-    assert (report.path, same, batches) == (PATHS[name], True, PATHS[name] != "own")
+    assert (report.path, same, batches) == (PATHS[name], True, name != "mamba")
     assert bool(report.reason) == (report.path != "fused")
 
 
@@ -323,6 +323,27 @@ def test_a_cache_from_another_model_is_refused(build):
         with pytest.raises(ValueError, match=f"another shape: {message}"):
             other(mx.array([[1]]), cache=caches)
         detach(other)
+
+
+def test_a_cache_with_another_models_windows_is_refused(build):
+    caches = fed(build("mistral_sliding", attached=True), PROMPT[:5])
+    with pytest.raises(ValueError, match="window 8 against the model's None in layer 0"):
+        build("llama", attached=True)(mx.array([[1]]), cache=caches)
+
+
+def test_an_interrupted_forward_says_so_and_trims_back(build, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    model = build(attached=True)
+    caches = fed(model, PROMPT[:30])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setitem(model.layers[1], "mlp", interrupt)
+        model(mx.array([[9]]), cache=caches)
+    with pytest.raises(KVCacheError, match=r"2 of 4 layers.*trim\(0\)"):
+        model(mx.array([[9]]), cache=caches)
+    trim_prompt_cache(caches, 0)
+    assert greedy(model, PROMPT[30:], prompt_cache=caches) == greedy(build(), PROMPT)
 
 
 def test_two_sharded_ranks_equal_one_process(tmp_path, build):

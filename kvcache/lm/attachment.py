@@ -9,7 +9,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
 from .. import targets
-from ..arguments import integer, one_each
+from ..arguments import integer
 from ..cache import KVCache
 from ..layout import Layout
 from ..model_config import context_length
@@ -20,11 +20,11 @@ from .group import Group
 from .layer import KVCacheLayer, leaves
 from .probe import Profile, probe
 from .report import Report
+from .shapes import KEPT_BY_MAX_KV_SIZE, mismatch, narrowed
 
-_LAYOUT_OPTIONS = ("window", "keep", "rollback", "dtype", "key_bits", "value_bits")
-_OPTIONS = (*_LAYOUT_OPTIONS, "capacity", "reserve", "target", "max_bytes")
+_STORAGE_OPTIONS = ("rollback", "dtype", "key_bits", "value_bits")
+_OPTIONS = (*_STORAGE_OPTIONS, "window", "keep", "capacity", "reserve", "target", "max_bytes")
 _FIRST_RESERVE = 256
-_KEPT_BY_MAX_KV_SIZE = 4  # as in mlx-lm
 _RECURRENT = ("ArraysCache", "NoneType")  # caches that do not grow
 
 
@@ -86,13 +86,9 @@ class Attachment:
         options = self.options
         layout = self._layout(options.get("window"), options.get("keep", 0))
         args = getattr(getattr(self.model, "language_model", self.model), "args", None)
-        context = context_length(vars(args or getattr(self.model, "args", self)))
-        self.capacity = integer(
-            "capacity",
-            options.get("capacity", min(context or MAX_TOKENS, MAX_TOKENS)),
-            1,
-            MAX_TOKENS,
-        )
+        args = args or getattr(self.model, "args", None)
+        context = min((args and context_length(vars(args))) or MAX_TOKENS, MAX_TOKENS)
+        self.capacity = integer("capacity", options.get("capacity", context), 1, MAX_TOKENS)
         if options.get("reserve") is not None:
             integer("reserve", options["reserve"], 1)
         self.target = options.get("target")
@@ -113,31 +109,8 @@ class Attachment:
         self.runner = targets.resolve(self.target, [spec.format for spec in layout.kinds], pooled)
 
     def _layout(self, limit: Any, keep: Any) -> Layout:
-        """The model's own windows, narrowed to `limit`. `keep` goes to the layers it narrows."""
-        shape = dict(self.profile.shape)
-        n_layers, own = shape["n_layers"], list(zip(shape["window"], shape["keep"], strict=True))
-        limits = [
-            w if w is None else integer("window", w, 1)
-            for w in one_each("window", limit, n_layers, "layer")
-        ]
-        chosen = []
-        for (window, kept), most, first in zip(
-            own, limits, one_each("keep", keep, n_layers, "layer"), strict=True
-        ):
-            if most is None:
-                chosen.append((window, first or kept))
-            else:
-                chosen.append((most, first) if window is None or most < window else (window, kept))
-        if len(set(zip(own, chosen, strict=True))) > len(set(own)) and (
-            not self.profile.routed or self.profile.reused_layers
-        ):
-            raise ValueError(
-                f"`window` is {limit}, but this model's attention shares one mask among layers of "
-                "a kind. Give them all one window."
-            )
-        shape["window"], shape["keep"] = map(list, zip(*chosen, strict=True))
-        rest = {k: v for k, v in self.options.items() if k in _LAYOUT_OPTIONS[2:]}
-        return Layout(**shape | rest)
+        storage = {name: self.options[name] for name in _STORAGE_OPTIONS if name in self.options}
+        return Layout(**narrowed(self.profile, limit, keep) | storage)
 
     def make_cache(self) -> list[Any]:
         # make_prompt_cache() drops `max_kv_size` for any model with a make_cache(). Callers have
@@ -159,8 +132,8 @@ class Attachment:
                     f"max_kv_size={max_kv_size} conflicts with the `window` or `max_bytes` that "
                     f"the model was attached with. Attach it with window={max_kv_size}, keep=4."
                 )
-            limit = integer("max_kv_size", max_kv_size, _KEPT_BY_MAX_KV_SIZE + 1)
-            layout = self._layout(limit, _KEPT_BY_MAX_KV_SIZE)
+            limit = integer("max_kv_size", max_kv_size, KEPT_BY_MAX_KV_SIZE + 1)
+            layout = self._layout(limit, KEPT_BY_MAX_KV_SIZE)
         reserve = self.options.get("reserve", _FIRST_RESERVE)
         return self.wrap(
             KVCache(**layout.options(), capacity=self.capacity, reserve=reserve, target=self.target)
@@ -191,25 +164,13 @@ class Attachment:
         return out
 
     def _check(self, group: Group, caches: Any) -> None:
-        """Refuse a cache that was made for another model."""
-        theirs, shape = group.cache._layout.options(), self.profile.shape
-        n_layers, problems = theirs["n_layers"], []
-        if n_layers != len(self.profile.taken) or len(list(leaves(caches))) < self.profile.n_caches:
-            problems.append(f"{n_layers} layers against the model's {len(self.profile.taken)}")
-        else:
-            for name in ("n_kv_heads", "head_dim", "value_dim", "window"):
-                pairs = zip(
-                    one_each(name, theirs[name], n_layers, "layer"), shape[name], strict=True
-                )
-                problems += [
-                    f"{name} {mine} against the model's {wanted} in layer {layer}"
-                    for layer, (mine, wanted) in enumerate(pairs)
-                    if mine != wanted
-                    and (name != "window" or (wanted and (mine or MAX_TOKENS) > wanted))
-                ][:1]
-        if problems:
+        """Take on a cache that was loaded, or made under another attachment, if it fits."""
+        expected = self.layout if self.profile.taken else None
+        same_model = group.attachment is not None and group.attachment.model is self.model
+        problem = mismatch(group.cache._layout, len(list(leaves(caches))), self.profile, expected)
+        if problem and not (same_model and problem.startswith("window")):
             raise ValueError(
-                f"This cache was made for a model of another shape: {'; '.join(problems)}. "
+                f"This cache was made for a model of another shape: {problem}. "
                 "Make a new one with make_prompt_cache(model)."
             )
         group.attachment = self
