@@ -1,6 +1,7 @@
 """A cache's shape and a context length, from a model's config.json alone."""
 
 import json
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -24,13 +25,14 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def context_length(config: Mapping[str, Any]) -> int | None:
     config = text_config(config)
-    stated = next((config[k] for k in _CONTEXT_KEYS if isinstance(config.get(k), int)), None)
+    lengths = [config[k] for k in _CONTEXT_KEYS if isinstance(config.get(k), int | float)]
+    stated = next((int(n) for n in lengths if 0 < n < math.inf), None)
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if stated and isinstance(scaling, Mapping) and isinstance(scaling.get("factor"), int | float):
         # Some configs leave the unscaled length in place when they scale the rotary embedding.
         original = scaling.get("original_max_position_embeddings") or stated
         return max(stated, int(original * scaling["factor"]))
-    return stated if stated and stated > 0 else None
+    return stated
 
 
 def read_config(model: str) -> dict[str, Any]:

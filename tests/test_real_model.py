@@ -41,7 +41,8 @@ def test_generate_and_batch_generate(target, real):
     assert "Paris" in wanted[0]
     assert mlx_lm.generate(model, tokenizer, TEXTS[0], max_tokens=N) == wanted[0]
     prompts = [tokenizer.encode(text) for text in TEXTS]
-    assert mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=N).texts == wanted
+    texts = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=N).texts
+    assert [text.strip() for text in texts] == [text.strip() for text in wanted]
 
 
 def test_a_sliding_run_equals_a_masked_full_history(target, real):

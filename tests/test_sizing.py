@@ -68,7 +68,7 @@ def test_batch_and_budget(plan):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_editors_save_it(plan, tmp_path, encoding):
-    text = json.dumps(LLAMA | {"max_position_embeddings": 10}, indent=2).replace("\n", "\r\n")
+    text = json.dumps(LLAMA | {"max_position_embeddings": 10.0}, indent=2).replace("\n", "\r\n")
     assert plan(text.encode(encoding), path=tmp_path / "config.json")["16"] == str(10 * 1024)
 
 

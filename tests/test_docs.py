@@ -1,0 +1,71 @@
+"""The snippets in the docs and the docstrings run, and so do the examples."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import run_snippets
+import soak
+
+from kvcache import cache, pool, standalone
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+real_model = pytest.mark.real_model
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[real_model] * ("mlx_lm" in "".join(found)))
+        for page in PAGES
+        if (found := run_snippets.snippets(page))
+    ],
+)
+def test_snippets(page):
+    # In a process of their own, since they leave models attached.
+    command = [sys.executable, ROOT / "scripts/run_snippets.py", page]
+    assert "snippets ran" in output_of(command)
+
+
+@pytest.mark.parametrize("module", [cache, pool, standalone])
+def test_docstrings(module):
+    result = doctest.testmod(module)
+    assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def output_of(command):
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["bare_loop.py"], r"\(same\)"),
+        (["agents.py"], r"profiler +reused 536 of 544"),
+        pytest.param(
+            ["generate.py", "--max-tokens", "3", "--window", "40", "--key-bits", "8"],
+            r"The sky.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+",
+            marks=real_model,
+        ),
+    ],
+)
+def test_examples(arguments, expected):
+    command = [sys.executable, ROOT / "examples" / arguments[0], *arguments[1:]]
+    assert re.search(expected, output_of(command))
+
+
+def test_a_short_soak(capsys):
+    assert soak.main(["--operations", "5000", "--streams", "2"]) == 0
+    assert "0 wrong rows" in capsys.readouterr().out
