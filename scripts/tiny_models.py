@@ -61,10 +61,18 @@ _CONV = {
 }
 _YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
 _LONGCAT = {
-    **_all(False, "mla_scale_q_lora mla_scale_kv_lora"),
+    **_all(True, "mla_scale_q_lora mla_scale_kv_lora"),
     "attention_method": "MLA",
     "zero_expert_type": "identity",
     "zero_expert_num": 2,
+}
+_KIMI = {
+    "linear_attn_config": {
+        "kda_layers": [1, 3],
+        "num_heads": 2,
+        "head_dim": 32,
+        "short_conv_kernel_size": 3,
+    }
 }
 _GEMMA4 = {
     **_PATTERN,
@@ -76,7 +84,7 @@ _GEMMA4 = {
 }
 
 _SPECIAL: dict[str, dict[str, Any]] = {
-    **_all(_SLIDING, "afmoe gpt_oss olmo3 laguna muse_glimmer spark2_5 step3p5"),
+    **_all(_SLIDING, "afmoe gpt_oss olmo3 laguna muse_glimmer"),
     **_all(_PATTERN, "gemma3_text gemma3 plamo3"),
     **_all(_LINEAR, "qwen3_next qwen3_5 qwen3_5_moe"),
     "mamba": _MAMBA,
@@ -155,9 +163,27 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
     "mellum": _SLIDING | {"rope_parameters": dict.fromkeys(_MIXED, _ROPE["rope_parameters"])},
     "mistral4": {"rope_parameters": _YARN | {"rope_theta": 10000.0, "llama_4_scaling_beta": 0.1}},
-    "kimi_linear": {"linear_attn_config": {"kda_layers": [1, 3], "num_heads": 2, "head_dim": 32}},
+    "kimi_linear": _KIMI,
     **_all({"layer_group_size": 2, "group_norm_size": 1}, "bailing_hybrid bailing_moe_linear"),
     **_all(_LONGCAT, "longcat_flash longcat_flash_ngram"),
+    "spark2_5": _SLIDING | {"rope_parameters": dict.fromkeys(_MIXED, _ROPE["rope_parameters"])},
+    "step3p5": _SLIDING | {"moe_top_k": 2, "share_expert_dim": 32},
+    "qwen": {"kv_channels": 16, "num_key_value_heads": 4},
+    "plamo": {"n_shared_head": 2},
+    "phixtral": {"rotary_dim": 8, "num_vocab": VOCABULARY},
+    "rwkv7": _all(8, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim"),
+    "minimax_m3_vl": {"moe_layer_freq": [0, 1] * 2},
+    "kimi_k3": _KIMI,
+    "muse_spark": {
+        **_SLIDING,
+        **_ROPE,
+        "output_multiplier": 1.0,
+        "post_norm_eps": 1e-5,
+        "layer_rope_theta": [10000.0] * 4,
+        "final_logit_softcapping": 30.0,
+        "moe_hidden_size": 32,
+        "first_k_dense_replace": 0,
+    },
     "gpt2": {"num_key_value_heads": 4},
     "gpt_bigcode": {"num_key_value_heads": 1},
     "minimax": {"rotary_dim": 8},

@@ -1,3 +1,5 @@
+from functools import partial
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -171,6 +173,16 @@ def test_inputs_may_have_any_strides(target):
     plain = [np.array(x)[0] for x in (queries, keys, values)]
     wanted = attention(*plain, sinks=np.array(sinks))
     assert error(cache.attend(0, queries, keys, values, sinks=sinks)[0], wanted) < TOLERANCE[F32]
+
+
+@pytest.mark.parametrize("keep", [0, 3, 18])
+@pytest.mark.parametrize("bits", [None, 8])
+def test_prefill_on_a_pool_too_small_to_store_it(target, keep, bits):
+    options = {"window": 30, "keep": keep, "key_bits": bits, "value_bits": bits}
+    pair = Pair(partial(new_cache, paged=True, max_bytes=24 * 2048), n_rows=2, **options)
+    for n, lengths in ((7, None), (900, [900, 333]), (3, None), (700, [5, 700]), (1, None)):
+        pair.check(n, lengths)
+    assert_holds(pair.cache, pair.reference)
 
 
 def test_sinks_of_any_float_dtype(target):

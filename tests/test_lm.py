@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import architectures
@@ -176,6 +177,14 @@ def test_dropping_a_cache_frees_its_pages_without_the_garbage_collector(build):
         assert pool.stats()["live_bytes"] == 0
     finally:
         gc.enable()
+
+
+def test_a_stored_prompt_does_not_keep_its_model_alive():
+    model = tiny_models.build("gemma2")
+    attach(model)
+    caches, model = fed(model, PROMPT[:5]), weakref.ref(model)
+    gc.collect()
+    assert model() is None and caches[0].offset == 5
 
 
 def test_a_plain_batch_of_equal_rows(build):

@@ -63,6 +63,8 @@ def test_an_absent_target_is_refused():
 
 def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
     """By the emulator's bookkeeping, which covers every test; on a GPU, by the forced race."""
+    if mx.metal.is_available():
+        pytest.skip("Metal's barriers cover all buffers, so an unchained launch may still wait")
     chained = launcher.Launch.__call__
 
     def unchained(self, inputs, *allocations):

@@ -166,9 +166,8 @@ class Attachment:
     def _check(self, group: Group, caches: Any) -> None:
         """Take on a cache that was loaded, or made under another attachment, if it fits."""
         expected = self.layout if self.profile.taken else None
-        same_model = group.attachment is not None and group.attachment.model is self.model
         problem = mismatch(group.cache._layout, len(list(leaves(caches))), self.profile, expected)
-        if problem and not (same_model and problem.startswith("window")):
+        if problem:
             raise ValueError(
                 f"This cache was made for a model of another shape: {problem}. "
                 "Make a new one with make_prompt_cache(model)."

@@ -36,8 +36,7 @@ class Group:
         """What update_and_fetch() returned for those layers in this step."""
         self.deferred: Any = None
         """The latest update that was left for attention to store."""
-        self.attachment: Any = None
-        """That of the model which this group is known to fit."""
+        self._attachment: Callable[[], Any] = lambda: None
         self.hides_trim = False
         self.stops: list[int] | None = None
         """While a padded prompt is fed, the offset at which each row's real tokens end."""
@@ -54,6 +53,15 @@ class Group:
     def _replace(self, cache: KVCache) -> None:
         self._sharers.discard(self)
         self._hold(cache)
+
+    @property
+    def attachment(self) -> Any:
+        """That of the model which this group is known to fit. A stored prompt must not keep it."""
+        return self._attachment()
+
+    @attachment.setter
+    def attachment(self, attachment: Any) -> None:
+        self._attachment = weakref.ref(attachment)
 
     @property
     def pooled(self) -> bool:
@@ -84,7 +92,7 @@ class Group:
 
     def _derive(self, other: "Group") -> "Group":
         other.reused_layers, other.mask_rank = self.reused_layers, self.mask_rank
-        other.attachment = self.attachment
+        other._attachment = self._attachment
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
