@@ -27,11 +27,11 @@ def _count(text: str, least: int = 1) -> int:
     match = re.fullmatch(r"(-?\d+|\d{1,3}(?:[,_]\d{3})+)\s*(k?)", text.strip().lower())
     if match is None:
         raise ValueError(f"{text!r} is no whole number. Write it like 32768 or 32k.")
-    return integer("the value", int(match[1].replace(",", "")) * (1024 if match[2] else 1), least)
+    return integer("value", int(match[1].replace(",", "")) * (1024 if match[2] else 1), least)
 
 
 def _parser() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
-    size, count = _reporting(lambda text: byte_size("the size", text)), _reporting(_count)
+    size, count = _reporting(lambda text: byte_size("size", text)), _reporting(_count)
     parser = argparse.ArgumentParser(prog="python -m kvcache")
     commands = parser.add_subparsers(dest="command", required=True)
 

@@ -66,7 +66,9 @@ class Layout:
         windows = one_each("window", window, n_layers, "layer")
         keeps = [integer("keep", k, 0) for k in one_each("keep", keep, n_layers, "layer")]
         if any(keeps) and not any(k and w is not None for k, w in zip(keeps, windows, strict=True)):
-            raise ValueError(f"`keep` is {keep} but needs a sliding layer. Give a `window` too.")
+            raise ValueError(
+                f"`keep` is {max(keeps)} but needs a sliding layer. Give a `window` too."
+            )
         specs = [
             self._spec(*layer)
             for layer in zip(

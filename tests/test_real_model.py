@@ -1,7 +1,7 @@
 """SmolLM2-135M-Instruct gives the stock cache's greedy tokens.
 
-It runs in float32: in bfloat16 the CPU's stock attention is the less exact of the two, and close
-calls between tokens could go either way.
+It runs in float32. In bfloat16, logits one rounding step apart are common, and two correct ways of
+summing attention may then pick different tokens.
 """
 
 import json
