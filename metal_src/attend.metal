@@ -51,6 +51,8 @@ KERNEL_BODY {
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
   const kv::History history = {kv::readable(storage), sequence, n_old, end};
+  kv::Cursor cursor; // The first tokens arrive while the queries are staged.
+  kv::seek(cursor, history, begin + 16 * simdgroup, lane);
 
   for (int c = simdgroup; c < 8; c += KV_SIMDGROUPS) {
     const int column = head * n_columns + min(first_column + c, n_columns - 1);
@@ -69,7 +71,7 @@ KERNEL_BODY {
 
   kv::Sweep sweep;
   kv::begin_sweep(sweep, staged, lane);
-  kv::run_sweep(sweep, history, begin + 16 * simdgroup, scoring, lane);
+  kv::run_sweep(sweep, history, cursor, scoring, lane);
   kv::end_sweep(sweep, partials, tops, simdgroup, lane);
 
   // Edge tokens are dealt out among the splits from the last one, which has the least history.

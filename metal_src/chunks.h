@@ -12,6 +12,7 @@ struct Chunks {
   CONSTANT_INT BITS = S::BITS == 0 ? 8 * int(sizeof(Element)) : S::BITS;
   CONSTANT_INT SIZE = S::BITS == 0 ? 128 / BITS : LANES == 4 || S::DIM % 128 == 0 ? 16 : 8;
   CONSTANT_INT WORDS = SIZE * BITS / 32;
+  CONSTANT_INT HALF = (16 + BITS - 1) / BITS; // elements in half a word, or 1
   CONSTANT_INT ROUNDS = (S::DIM + SIZE * LANES - 1) / (SIZE * LANES);
   uint words[ROUNDS][WORDS];
   uint groups[ROUNDS];
@@ -74,50 +75,58 @@ METAL_FUNC void load_chunks(thread Chunks<S, LANES>& chunks, const device uint8_
   }
 }
 
+// A row's scale, as bfloat16 bits. Turning them into a float here would wait for the load.
 template <typename S>
-METAL_FUNC float load_scale(const device uint8_t* record) {
+METAL_FUNC uint load_scale(const device uint8_t* record) {
+  return S::BITS == 0 ? 0x3f80u : uint(*reinterpret_cast<const device ushort*>(record + S::SCALES));
+}
+
+// The factor that a side's decoded elements lack, beside the scale of their row.
+template <typename S>
+METAL_FUNC float shrinkage() {
+  return S::BITS == 0 ? 1.0f : float(Levels<Operand<S>>::SHRINK);
+}
+
+// Element `which` of each half of `word`, and in `groups` the group of each.
+template <typename S>
+METAL_FUNC Pair<Operand<S>> pair_from(uint word, uint groups, int which) {
   if constexpr (S::BITS == 0) {
-    return 1.0f;
+    return pair_of_word<Operand<S>>(word);
   } else {
-    return as_type<float>(uint(*reinterpret_cast<const device ushort*>(record + S::SCALES)) << 16);
+    const uint all = S::BITS == 8 ? 0x01780178u : groups; // 8 bits have a low of -128, a step of 1.
+    return pair_of_codes<S::BITS>(levels_of<Operand<S>>(all), word, which);
   }
 }
 
-// Element `e` of a chunk, short of the row's scale.
-template <typename S, int LANES>
-METAL_FUNC float element(const thread Chunks<S, LANES>& chunks, int round, int e) {
-  if constexpr (S::BITS == 0) {
-    return as_type<float>(chunks.words[round][e]);
-  } else if constexpr (S::BITS == 8) {
-    return biased_byte(chunks.words[round][e / 4], e % 4) - 32896.0f;
-  } else {
-    // 16 * low + code * step, with the bias of all three bytes folded into one exact constant.
-    const uint codes = (chunks.words[round][e / 8] >> (e % 2 * 4)) & 0x0f0f0f0fu;
-    const float step = biased_byte(chunks.groups[round], 1) - 32768.0f;
-    const float low = 16.0f * (biased_byte(chunks.groups[round], 0) - 32896.0f);
-    return fma(biased_byte(codes, e % 8 / 2), step, low - 32768.0f * step);
-  }
-}
-
-// Elements 2 * i and 2 * i + 1 of one row.
+// Pair `i` of a chunk: its elements first_of_pair(i) and, HALF further on, that one's partner.
 template <typename S, int LANES>
 METAL_FUNC Pair<Operand<S>> along_row(const thread Chunks<S, LANES>& chunks, int round, int i) {
-  if constexpr (Chunks<S, LANES>::BITS == 16) {
-    return pair_of_word<Operand<S>>(chunks.words[round][i]);
+  typedef Chunks<S, LANES> C;
+  const thread uint* words = chunks.words[round];
+  if constexpr (C::BITS == 32) {
+    return pair_of_floats<Operand<S>>(as_type<float>(words[2 * i]), as_type<float>(words[2 * i + 1]));
   } else {
-    return pair_of_floats<Operand<S>>(
-        element(chunks, round, 2 * i), element(chunks, round, 2 * i + 1));
+    const uint group = chunks.groups[round];
+    return pair_from<S>(words[i / C::HALF], halves(group, group, 0), i % C::HALF);
   }
+}
+
+template <typename C>
+METAL_FUNC int first_of_pair(int i) {
+  return i / C::HALF * 2 * C::HALF + i % C::HALF;
 }
 
 // Element `e` of each of two rows.
 template <typename S, int LANES>
 METAL_FUNC Pair<Operand<S>> across_rows(const thread Chunks<S, LANES>* rows, int round, int e) {
-  if constexpr (Chunks<S, LANES>::BITS == 16) {
-    return pair_of_halves<Operand<S>>(
-        rows[0].words[round][e / 2], rows[1].words[round][e / 2], e % 2);
+  typedef Chunks<S, LANES> C;
+  const uint first = rows[0].words[round][e * C::BITS / 32];
+  const uint second = rows[1].words[round][e * C::BITS / 32];
+  if constexpr (C::BITS == 32) {
+    return pair_of_floats<Operand<S>>(as_type<float>(first), as_type<float>(second));
   } else {
-    return pair_of_floats<Operand<S>>(element(rows[0], round, e), element(rows[1], round, e));
+    const uint groups = halves(rows[0].groups[round], rows[1].groups[round], 0);
+    return pair_from<S>(halves(first, second, e / C::HALF % 2), groups, e % C::HALF);
   }
 }
 

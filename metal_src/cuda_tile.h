@@ -40,13 +40,12 @@ METAL_FUNC Pair<E> pair_of_floats(float first, float second) {
 }
 
 template <typename E>
-METAL_FUNC Pair<E> pair_of_halves(uint first, uint second, int which) {
-  return {__byte_perm(first, second, which ? 0x7632 : 0x5410)};
-}
-
-template <typename E>
 METAL_FUNC Pair<E> pair_of_word(uint word) {
   return {word};
+}
+
+METAL_FUNC uint halves(uint first, uint second, int which) {
+  return __byte_perm(first, second, which ? 0x7632 : 0x5410);
 }
 
 // The tensor cores take their right operand transposed.
@@ -69,8 +68,53 @@ METAL_FUNC float residue(float x) {
   return x - static_cast<float>(static_cast<E>(x));
 }
 
-METAL_FUNC float biased_byte(uint word, int which) {
-  return as_type<float>(__byte_perm(word, 0x47000000u, 0x7404 | (which << 4)));
+// A byte b, read as a bfloat16, is b * 2^-133. So a mask and one fused multiply decode two codes.
+// Steps are kept 2^120 too large, the most that fits, which leaves levels 2^13 too small.
+template <typename E>
+struct Levels {
+  CONSTANT_INT SHRINK = sizeof(E) == 2 ? 1 << 13 : 1;
+  Pair<E> low;
+  Pair<E> step;
+};
+
+METAL_FUNC uint fma_of_halves(uint a, uint b, uint c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// 2^exponent in both halves.
+METAL_FUNC uint powers(int exponent) {
+  return uint(exponent + 127) * 0x00800080u;
+}
+
+template <typename E>
+METAL_FUNC Levels<E> levels_of(uint groups) {
+  const uint lows = groups & 0x00ff00ffu;
+  const uint steps = __byte_perm(groups, 0, 0x4341);
+  if constexpr (sizeof(E) == 2) {
+    return {
+        {fma_of_halves(lows, powers(124), powers(-2) | 0x80008000u)},
+        {fma_of_halves(fma_of_halves(steps, powers(127), 0), powers(126), 0)}};
+  } else {
+    return {
+        {float(lows & 255u) * 16.0f - 2048.0f, float(lows >> 16) * 16.0f - 2048.0f},
+        {float(steps & 255u), float(steps >> 16)}};
+  }
+}
+
+template <int BITS, typename E>
+METAL_FUNC Pair<E> pair_of_codes(Levels<E> levels, uint word, int which) {
+  const uint bytes = BITS * which < 8 ? word : __byte_perm(word, 0, 0x4341);
+  const bool high = BITS == 4 && which % 2; // Such a code stays in place, 16 times too large.
+  const uint codes = bytes & (high ? 0x00f000f0u : 0x00010001u * ((1u << BITS) - 1u));
+  if constexpr (sizeof(E) == 2) {
+    const uint step = high ? fma_of_halves(levels.step.bits, powers(-4), 0) : levels.step.bits;
+    return {fma_of_halves(codes, step, levels.low.bits)};
+  } else {
+    return {
+        fma(float((codes & 255u) >> 4 * high), levels.step.first, levels.low.first),
+        fma(float(codes >> (16 + 4 * high)), levels.step.second, levels.low.second)};
+  }
 }
 
 #define KV_MMA(type)                                                                  \

@@ -13,9 +13,20 @@ KERNEL_BODY {
   const int n_splits = kv::plan_row(plan, row)[kv::SPLITS];
 
   kv::Partial<KV_DIM> partial = kv::without_value<KV_DIM>(NO_SCORE, 0.0f);
-  for (int split = simdgroup; split < n_splits; split += KV_SIMDGROUPS) {
-    const int64_t index = (first + split) * n_columns + column;
-    kv::combine(partial, kv::read_partial<KV_DIM>(partials + index * (KV_DIM + 2), lane));
+  constexpr int batch = 8; // Splits are loaded together, since waiting for them is all the cost.
+  for (int split = simdgroup; split < n_splits; split += batch * KV_SIMDGROUPS) {
+    kv::Partial<KV_DIM> held[batch];
+    UNROLL
+    for (int i = 0; i < batch; i++) {
+      const int64_t item = first + min(split + i * KV_SIMDGROUPS, n_splits - 1);
+      held[i] = kv::read_partial<KV_DIM>(partials + (item * n_columns + column) * (KV_DIM + 2), lane);
+    }
+    UNROLL
+    for (int i = 0; i < batch; i++) {
+      if (split + i * KV_SIMDGROUPS < n_splits) {
+        kv::combine(partial, held[i]);
+      }
+    }
   }
   kv::write_partial(merged + simdgroup * (KV_DIM + 2), partial, lane);
   threadgroup_barrier(mem_flags::mem_threadgroup);

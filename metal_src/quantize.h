@@ -50,10 +50,6 @@ struct Codes {
   Row<DIM> step;
 };
 
-METAL_FUNC float scale_of(uint bits) {
-  return as_type<float>(bits << 16);
-}
-
 METAL_FUNC float low_of(uint group) {
   return float(int(group & 255) - 128);
 }

@@ -11,6 +11,11 @@ struct Row {
   float at[SIZE];
 };
 
+// The scale of a quantized row is stored as a bfloat16.
+METAL_FUNC float scale_of(uint bits) {
+  return as_type<float>(bits << 16);
+}
+
 // Elements past the end read as zero.
 template <int DIM, typename Input>
 METAL_FUNC Row<DIM> read_row(Input input, int64_t stride, int lane) {

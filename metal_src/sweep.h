@@ -7,14 +7,10 @@
 // The order of `dim` inside a product is free, which lets each lane load whole chunks.
 #pragma once
 
-#include "chunks.h"
-#include "placement.h"
+#include "history.h"
 #include "softmax.h"
 
 namespace kv {
-
-typedef Chunks<Keys, 4> KeyChunks;
-typedef Chunks<Values, 8> ValueChunks;
 
 struct Scoring {
   float scale;
@@ -43,7 +39,8 @@ METAL_FUNC void begin_sweep(thread Sweep& sweep, const threadgroup float* querie
     UNROLL
     for (int i = 0; i < KeyChunks::SIZE / 2; i++) {
       const int chunk = round * 4 + tile_row(lane) / 2;
-      const int d = chunk * KeyChunks::SIZE + 2 * i + tile_row(lane) % 2;
+      const int d = chunk * KeyChunks::SIZE + first_of_pair<KeyChunks>(i) +
+          tile_row(lane) % 2 * KeyChunks::HALF;
       sweep.queries[round][i] = right_operand<Operand<Keys>>(
           d < Keys::DIM ? mine[d] : 0.0f, d < Keys::DIM ? mine[Keys::DIM + d] : 0.0f);
     }
@@ -59,46 +56,6 @@ METAL_FUNC void begin_sweep(thread Sweep& sweep, const threadgroup float* querie
   for (int q = 0; q < 2; q++) {
     sweep.top[q] = NO_SCORE;
     sweep.total[q] = 0.0f;
-  }
-}
-
-// The tokens that every query of the call sees, numbered from 0: the kept ones, then those
-// after a gap of `n_old`. This threadgroup's share ends before `end`.
-struct History {
-  const device uint8_t* storage;
-  Sequence sequence;
-  int n_old;
-  int end;
-};
-
-// Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
-// since zero times the NaN it might hold is NaN.
-METAL_FUNC const device uint8_t* record_of(const thread History& history, int token) {
-  const int clamped = min(token, history.end - 1);
-  const int position = clamped < history.sequence.keep ? clamped : clamped + history.n_old;
-  return history.storage + locate(history.sequence, position) * KV_RECORD;
-}
-
-// This lane's share of 16 tokens.
-struct Block {
-  KeyChunks keys[2];
-  ValueChunks values[4];
-  float key_scales[2];
-  float value_scales[2];
-};
-
-METAL_FUNC void load_block(thread Block& block, const thread History& history, int first, int lane) {
-  UNROLL
-  for (int i = 0; i < 2; i++) {
-    const device uint8_t* record = record_of(history, first + 8 * i + tile_row(lane));
-    load_chunks(block.keys[i], record, tile_quad(lane));
-    block.key_scales[i] = load_scale<Keys>(record);
-    block.value_scales[i] = load_scale<Values>(record);
-  }
-  UNROLL
-  for (int i = 0; i < 4; i++) {
-    const int token = first + i / 2 * 8 + 2 * tile_quad(lane) + i % 2;
-    load_chunks(block.values[i], record_of(history, token), tile_row(lane));
   }
 }
 
@@ -118,7 +75,7 @@ absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scori
   }
   UNROLL
   for (int i = 0; i < 4; i++) {
-    scores[i] = score(scoring, scores[i] * block.key_scales[i / 2]);
+    scores[i] = score(scoring, scores[i] * shrinkage<Keys>() * scale_of(block.key_scales[i / 2]));
   }
 
   float fade[2];
@@ -138,7 +95,7 @@ absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scori
       const bool real = 8 * i + tile_row(lane) < n_real;
       const float weight = real ? fast::exp2(scores[2 * i + q] - top) : 0.0f;
       sweep.total[q] += weight;
-      weights[2 * i + q] = weight * block.value_scales[i];
+      weights[2 * i + q] = weight * scale_of(block.value_scales[i]);
     }
   }
 
@@ -173,30 +130,24 @@ absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scori
   }
 }
 
-// Take every KV_SIMDGROUPS-th block from `first` on.
 METAL_FUNC void run_sweep(
     thread Sweep& sweep,
     const thread History& history,
-    int first,
+    thread Cursor& cursor,
     Scoring scoring,
     int lane) {
-  constexpr int stride = 16 * KV_SIMDGROUPS;
-  // A quantized block is small and slow to decode, so the next one is fetched meanwhile.
-  // Two plain blocks would not fit the registers.
-  constexpr bool ahead = Keys::BITS != 0 && Values::BITS != 0;
-  Block next;
-  if (ahead && first < history.end) {
-    load_block(next, history, first, lane);
-  }
-  for (; first < history.end; first += stride) {
-    Block block;
-    if constexpr (ahead) {
-      block = next;
-      load_block(next, history, first + stride, lane);
+  while (cursor.first < history.end) {
+    const int n_real = history.end - cursor.first;
+    // A quantized block is small and slow to decode, so the next one is fetched meanwhile.
+    // Two plain blocks would not fit the registers.
+    if constexpr (Keys::BITS != 0 && Values::BITS != 0) {
+      const Block block = cursor.block;
+      advance(cursor, history, lane);
+      absorb(sweep, block, n_real, scoring, lane);
     } else {
-      load_block(block, history, first, lane);
+      absorb(sweep, cursor.block, n_real, scoring, lane);
+      advance(cursor, history, lane);
     }
-    absorb(sweep, block, history.end - first, scoring, lane);
   }
 }
 
@@ -217,7 +168,8 @@ deposit(const thread Sweep& sweep, threadgroup float* partials, bool first, int 
       for (int e = 0; e < ValueChunks::SIZE; e++) {
         const int d = (round * 8 + tile_row(lane)) * ValueChunks::SIZE + e;
         if (d < Values::DIM) {
-          partial[d] = (first ? 0.0f : partial[d]) + sweep.sums[round][2 * e + q] * fade;
+          const float sum = sweep.sums[round][2 * e + q] * (fade * shrinkage<Values>());
+          partial[d] = (first ? 0.0f : partial[d]) + sum;
         }
       }
     }

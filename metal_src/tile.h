@@ -33,17 +33,16 @@ METAL_FUNC Pair<E> pair_of_floats(float first, float second) {
   return {first, second};
 }
 
-// Element `which` (0 or 1) of each of two words that hold two 16-bit elements.
-template <typename E>
-METAL_FUNC Pair<E> pair_of_halves(uint first, uint second, int which) {
-  return {
-      static_cast<float>(as_type<E>(ushort(first >> (16 * which)))),
-      static_cast<float>(as_type<E>(ushort(second >> (16 * which))))};
-}
-
 template <typename E>
 METAL_FUNC Pair<E> pair_of_word(uint word) {
-  return pair_of_halves<E>(word, word >> 16, 0);
+  return {
+      static_cast<float>(as_type<E>(ushort(word))),
+      static_cast<float>(as_type<E>(ushort(word >> 16)))};
+}
+
+// A word made of half `which` (0 or 1) of each of two words.
+METAL_FUNC uint halves(uint first, uint second, int which) {
+  return ((first >> (16 * which)) & 0xffffu) | (second >> (16 * which) << 16);
 }
 
 // The right operand of multiply(), from this lane's two elements of a tile.
@@ -63,9 +62,30 @@ METAL_FUNC float residue(float) {
   return 0.0f;
 }
 
-// 32768 plus byte `which` of `word`.
-METAL_FUNC float biased_byte(uint word, int which) {
-  return float((word >> (8 * which)) & 255u) + 32768.0f;
+// What the codes in the two halves of a word stand for: low + code * step, divided by SHRINK.
+template <typename E>
+struct Levels {
+  CONSTANT_INT SHRINK = 1;
+  Pair<E> low;
+  Pair<E> step;
+};
+
+// Each half of `groups` is a byte of low / 16 + 128, then a byte of step.
+template <typename E>
+METAL_FUNC Levels<E> levels_of(uint groups) {
+  return {
+      {float(groups & 255u) * 16.0f - 2048.0f, float((groups >> 16) & 255u) * 16.0f - 2048.0f},
+      {float((groups >> 8) & 255u), float(groups >> 24)}};
+}
+
+// Code `which` of each half of `word`.
+template <int BITS, typename E>
+METAL_FUNC Pair<E> pair_of_codes(Levels<E> levels, uint word, int which) {
+  const uint codes = word >> (BITS * which);
+  const uint mask = (1u << BITS) - 1u;
+  return {
+      fma(float(codes & mask), levels.step.first, levels.low.first),
+      fma(float((codes >> 16) & mask), levels.step.second, levels.low.second)};
 }
 
 // c (16 x 8) += a (16 x 16) * b (16 x 8), in tiles:   c[0..1]     a[0] a[2]     b[0]

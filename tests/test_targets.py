@@ -65,14 +65,14 @@ def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
     """By the emulator's bookkeeping, which covers every test; on a GPU, by the forced race."""
     if mx.metal.is_available():
         pytest.skip("Metal's barriers cover all buffers, so an unchained launch may still wait")
-    chained = launcher.Launch.__call__
+    chained = launcher.Launch.run
 
-    def unchained(self, inputs, *allocations):
+    def unchained(self, inputs, allocations=()):
         for allocation in allocations:
             allocation.ticket = launcher.new_ticket()
-        return chained(self, inputs, *allocations)
+        return chained(self, inputs, allocations)
 
-    monkeypatch.setattr(launcher.Launch, "__call__", unchained)
+    monkeypatch.setattr(launcher.Launch, "run", unchained)
     with pytest.raises((AssertionError, selftest.SelfTestFailure), match=r"skipped|delayed"):
         selftest.check_ordering(targets.untested(None), repeats=20)
 

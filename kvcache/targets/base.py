@@ -15,10 +15,12 @@ from ..plan import Plan, Run
 class Allocation:
     """One private buffer, [strips, slots, words], and the ticket that orders its launches."""
 
-    __slots__ = ("backlog", "buffer", "checkpoint", "last_plans", "ticket")
+    __slots__ = ("backlog", "buffer", "checkpoint", "last_plans", "ticket", "whole")
 
-    def __init__(self, buffer: mx.array, ticket: mx.array) -> None:
+    def __init__(self, buffer: mx.array, ticket: mx.array, whole: mx.array | None = None) -> None:
         self.buffer = buffer
+        self.whole = whole
+        """The array behind `buffer`, where that is only a view for kernels to bind."""
         self.ticket = ticket
         """Evaluating this finishes all work on the buffer."""
         self.checkpoint: mx.array | None = None

@@ -34,8 +34,7 @@ def _element(dtype: mx.Dtype) -> str:
 
 
 def _as_words(records: mx.array) -> mx.array:
-    # MLX ends a command buffer once the elements bound to it pass a limit, used or not. The
-    # widest word makes the fewest.
+    """In the widest words, which transfers move."""
     size = records.shape[-1] * records.itemsize
     return records.view(_WORDS[min(size & -size, 8)])
 
@@ -122,7 +121,11 @@ class KernelTarget(Target):
         size = record_format.record_bytes
         word = min(size & -size, 8)
         strips = max(strips, _ceil(LEAST_DEVICE_SIZE, slots * size // word))
-        return Allocation(mx.zeros((strips, slots, size // word), _WORDS[word]), new_ticket())
+        words = mx.zeros((strips, slots, size // word), _WORDS[word])
+        # MLX ends a command buffer once the elements bound to it pass a limit, used or not. So
+        # kernels get a view that has the buffer's address and shape, but spans one element.
+        view = mx.broadcast_to(words[:1, :1, :1], words.shape)
+        return Allocation(view, new_ticket(), whole=words)
 
     def adopt(self, records: mx.array) -> Allocation:
         words = _as_words(records)
@@ -132,7 +135,8 @@ class KernelTarget(Target):
 
     def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
         mx.eval(allocation.ticket)
-        return allocation.buffer.view(record_format.record_dtype)
+        assert allocation.whole is not None
+        return allocation.whole.view(record_format.record_dtype)
 
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         prepared = plan.prepared.get("append")
@@ -142,7 +146,7 @@ class KernelTarget(Target):
             )
             longest = max([row.count for row in plan.rows])
             groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
-            launch = Launch.prepare(
+            launch = Launch(
                 kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest)
             )
             prepared = plan.prepared["append"] = (
@@ -152,7 +156,7 @@ class KernelTarget(Target):
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        prepared[0](inputs, region.allocation)
+        prepared[0].run(inputs, (region.allocation,))
 
     def gather(self, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
         prepared = plan.prepared.get("gather")
@@ -165,7 +169,7 @@ class KernelTarget(Target):
             outputs = [((*shape, side.dim), record_format.dtype) for side in record_format.sides]
             groups = _ceil(length, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
             # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
-            launch = Launch.prepare(
+            launch = Launch(
                 kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64)
             )
             prepared = plan.prepared["gather"] = (
@@ -175,7 +179,7 @@ class KernelTarget(Target):
         inputs = [prepared[1]]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        keys, values = prepared[0](inputs, region.allocation)
+        keys, values = prepared[0].run(inputs, (region.allocation,))
         return keys, values
 
     def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
@@ -208,8 +212,8 @@ class KernelTarget(Target):
             inputs.append(sinks)
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        out = attend(inputs, region.allocation)[0]
-        return out if merge is None else merge([plan_array, out])[0]
+        out = attend.run(inputs, (region.allocation,))[0]
+        return out if merge is None else merge.run([plan_array, out])[0]
 
     def _prepare_attend(
         self,
@@ -255,8 +259,8 @@ class KernelTarget(Target):
                 element=_element(spec.format.dtype),
             )
             groups = n_heads * n_queries, n_rows, 1
-            merge = Launch.prepare(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
-        attend = Launch.prepare(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1)
+            merge = Launch(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
+        attend = Launch(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1)
         fields = _plan_fields(plan, scoring, split_tokens, splits)
         return attend, merge, self._upload(region, plan, "attend" if append else "reuse", fields)
 
@@ -300,7 +304,7 @@ class KernelTarget(Target):
             runs = integers(tuple(n for old, new in some for n in (old.strip, old.slot, *new)))
             words = max(run.length for run, _ in some) * record_format.record_bytes // word
             groups = _ceil(words, per_group), n_strips, len(some)
-            Launch.prepare(kernel, groups, _COPY_THREADS, (), 2)([runs], source, target)
+            Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], (source, target))
 
     def _elementwise(
         self, name: str, inputs: dict[str, mx.array], like: mx.array, **defines: object
@@ -309,8 +313,8 @@ class KernelTarget(Target):
             name, list(inputs), ["out"], like.itemsize, **defines
         )
         groups = _ceil(like.size, per_group), 1, 1
-        launch = Launch.prepare(kernel, groups, _COPY_THREADS, [(like.shape, like.dtype)])
-        return launch(list(inputs.values()))[0]
+        launch = Launch(kernel, groups, _COPY_THREADS, [(like.shape, like.dtype)])
+        return launch.run(list(inputs.values()))[0]
 
     def copy(self, x: mx.array) -> mx.array:
         words = x.view(_WORDS[x.itemsize])
@@ -332,13 +336,13 @@ class KernelTarget(Target):
             element=_element(src.dtype),
         )
         groups = _ceil(cache.size, _COPY_THREADS), 1, 1
-        launch = Launch.prepare(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
-        return launch([integers((row_size, capacity, slot, rows.start, len(rows))), src, cache])[0]
+        launch = Launch(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
+        return launch.run([integers((row_size, capacity, slot, rows.start, len(rows))), src, cache])[0]
 
     def delay(self, x: mx.array, rounds: int) -> mx.array:
         """A copy of `x` that arrives late, for forcing races."""
         kernel = self._kernel(
             "delay", ["rounds", "x"], ["out"], None, True, element=_element(x.dtype)
         )
-        launch = Launch.prepare(kernel, (_ceil(x.size, 32), 1, 1), 32, [(x.shape, x.dtype)])
-        return launch([integers((rounds,)), x.reshape(-1)])[0]
+        launch = Launch(kernel, (_ceil(x.size, 32), 1, 1), 32, [(x.shape, x.dtype)])
+        return launch.run([integers((rounds,)), x.reshape(-1)])[0]

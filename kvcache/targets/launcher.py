@@ -1,7 +1,6 @@
 """Compile kernels once, and launch them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
 
@@ -14,6 +13,7 @@ Kernel = Callable[..., list[mx.array]]
 
 # MLX puts inputs of fewer than 8 elements in Metal's `constant` address space.
 LEAST_DEVICE_SIZE = 8
+_GPU = mx.Device(mx.gpu)
 
 
 def build_kernel(
@@ -43,40 +43,32 @@ def integers(values: tuple[int, ...]) -> mx.array:
     return mx.array([*values, *[0] * (LEAST_DEVICE_SIZE - len(values))], mx.int32)
 
 
-@dataclass(slots=True)
 class Launch:
-    """All of a launch but its inputs, so that the layers of a step can share it."""
+    """All of a launch but its inputs, so that layers and steps can share it."""
 
-    kernel: Kernel
-    options: dict[str, Any]
-    backlog: int = 1
+    __slots__ = ("_backlog", "_dtypes", "_grid", "_kernel", "_shapes", "_threadgroup")
 
-    @classmethod
-    def prepare(
-        cls,
+    def __init__(
+        self,
         kernel: Kernel,
         groups: tuple[int, int, int],
         threads: int,
         outputs: Sequence[tuple[Sequence[int], mx.Dtype]] = (),
         n_tickets: int = 0,
         backlog: int = 1,
-    ) -> "Launch":
+    ) -> None:
         if groups[0] * threads >= 2**31:
             raise ValueError(
                 f"This call needs {groups[0] * threads:,} GPU threads in a row, and the limit is "
                 '2^31. Split it, or use target="ops".'
             )
+        self._kernel, self._backlog = kernel, backlog
+        self._shapes = [(LEAST_DEVICE_SIZE,)] * n_tickets + [tuple(shape) for shape, _ in outputs]
+        self._dtypes = [mx.uint32] * n_tickets + [dtype for _, dtype in outputs]
         # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
-        options = {
-            "output_shapes": [(LEAST_DEVICE_SIZE,)] * n_tickets + [shape for shape, _ in outputs],
-            "output_dtypes": [mx.uint32] * n_tickets + [dtype for _, dtype in outputs],
-            "grid": (groups[0] * threads, groups[1], groups[2]),
-            "threadgroup": (threads, 1, 1),
-            "stream": mx.gpu,
-        }
-        return cls(kernel, options, backlog)
+        self._grid, self._threadgroup = (groups[0] * threads, *groups[1:]), (threads, 1, 1)
 
-    def __call__(self, inputs: list[Any], *allocations: Allocation) -> list[mx.array]:
+    def run(self, inputs: list[Any], allocations: Sequence[Allocation] = ()) -> list[mx.array]:
         """Run the kernel. This is the only way in to storage.
 
         Each allocation adds its buffer and its ticket to the inputs, and takes a new ticket from
@@ -84,10 +76,17 @@ class Launch:
         """
         for allocation in allocations:
             inputs += (allocation.buffer, allocation.ticket)
-        outputs = self.kernel(inputs=inputs, **self.options)
+        outputs = self._kernel(
+            inputs=inputs,
+            output_shapes=self._shapes,
+            output_dtypes=self._dtypes,
+            grid=self._grid,
+            threadgroup=self._threadgroup,
+            stream=_GPU,
+        )
         for allocation in allocations:
             allocation.ticket = outputs.pop(0)
-            allocation.backlog += self.backlog
+            allocation.backlog += self._backlog
             if allocation.backlog >= MAX_BACKLOG:
                 # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
                 # ticket this old is long finished, and waiting for it costs nothing.

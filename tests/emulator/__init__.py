@@ -17,7 +17,7 @@ import numpy as np
 import kvcache.targets
 
 from . import metal_rules
-from .buffers import Buffer, raw_view
+from .buffers import Buffer, dense_view, raw_view
 from .compiler import COMPILER, compile_kernel, runtime
 from .generated import generated_source
 
@@ -78,6 +78,8 @@ class Kernel:
             inputs = [x if raw_view(x).flags.c_contiguous else mx.contiguous(x) for x in inputs]
         named = dict(zip(self.definition["input_names"], inputs, strict=True))
         views = {name: raw_view(x) for name, x in named.items()}
+        for name in _TICKETS.keys() & views.keys():
+            views[name] = dense_view(views[name])
         shapes = zip(options["output_shapes"], options["output_dtypes"], strict=True)
         outputs = dict(
             zip(self.definition["output_names"], itertools.starmap(mx.zeros, shapes), strict=True)

@@ -21,6 +21,12 @@ def raw_view(array):
     return np.array(words, copy=False)
 
 
+def dense_view(view):
+    """Storage as kernels address it: by its shape, whatever its strides."""
+    size = ctypes.c_uint8 * (view.size * view.itemsize)
+    return np.frombuffer(size.from_address(view.ctypes.data), view.dtype).reshape(view.shape)
+
+
 class Buffer:
     """A copy of an array's memory that ends at an unreadable page, with canaries before it.
 
