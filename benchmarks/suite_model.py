@@ -13,7 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import kvcache.lm
 
-_STEPS = 140
+_STEPS, _TURNS = 140, 20
 _LEAD = 70  # Decoding starts this far below a round length, so that both caches grow on the way.
 
 
@@ -32,20 +32,36 @@ def _filled(model: Any, n_tokens: int) -> list[Any]:
     return caches
 
 
-def _intervals(advance: Callable[[], Any], n: int) -> list[float]:
+def _intervals(advance: Callable[[], Any], n: int, warm_up: int = 10) -> list[float]:
     times = []
-    for _ in range(n + 10):
+    for _ in range(n + warm_up):
         start = time.perf_counter()
         advance()
         times.append((time.perf_counter() - start) * 1e3)
-    return times[10:]
+    return times[warm_up:]
 
 
-def _one_row(model: Any, n_tokens: int) -> list[float]:
-    clean()
+def _decoder(model: Any, n_tokens: int) -> Callable[[], Any]:
     caches = _filled(model, n_tokens - _LEAD)
-    tokens = generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1)
-    return _intervals(lambda: next(tokens), _STEPS)
+    return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
+
+
+def _one_row(ours: Any, peer: Any, n_tokens: int) -> Iterator[Result]:
+    clean()
+    decoders, times = [_decoder(model, n_tokens) for model in (ours, peer)], ([], [])
+    for _ in range(_TURNS):
+        for decoder, own in zip(decoders, times, strict=True):
+            own += _intervals(decoder, _STEPS // _TURNS, warm_up=3)
+    name = f"Model step, {size_name(n_tokens)}"
+    yield Result(name, *map(statistics.median, times), "ms", 1)
+
+    # In one go, so that no step is left out.
+    del decoders, decoder
+    clean()
+    steps = _intervals(_decoder(ours, n_tokens), _STEPS)
+    worst, details = max(steps), {"worst_at": steps.index(max(steps))}
+    median = statistics.median(steps)
+    yield Result(f"{name}, worst", worst, median, "ms", 0.5, "median over worst", details)
 
 
 def _batch(model: Any) -> float:
@@ -76,14 +92,10 @@ def run() -> Iterator[Result]:
     if not llama.fits(8 * K):
         return
     ours, peer = _models()
-    _one_row(ours, 2 * K), _one_row(ours, K)  # Compiles the kernels.
-    for n in filter(llama.fits, (K, 8 * K, 32 * K, 128 * K)):
-        mine, theirs = _one_row(ours, n), _one_row(peer, n)
-        median, peer_median = statistics.median(mine), statistics.median(theirs)
-        yield Result(f"Model step, {size_name(n)}", median, peer_median, "ms", 1)
-        details = {"peer_worst_ms": max(theirs), "worst_at": mine.index(max(mine))}
-        name = f"Model step, {size_name(n)}, worst"
-        yield Result(name, max(mine), median, "ms", 0.5, "median over worst", details)
+    _intervals(_decoder(ours, K), _STEPS)  # Compiles the kernels.
+    for n in (K, 8 * K, 32 * K, 128 * K):
+        if llama.fits(2 * n):
+            yield from _one_row(ours, peer, n)
     if llama.fits(len(RAGGED) * max(RAGGED)):
         yield Result("Model step, 16 rows of 512 to 8,192", _batch(ours), _batch(peer), "ms", 3)
 

@@ -56,11 +56,18 @@ def _forks() -> Iterator[Result]:
     pool = _pool(n_layers, 33 * K)
     cache, layers = fill(pool.open()[0], n_layers, [n_tokens]), stock_caches(n_layers, [n_tokens])
     before, forks, token = pool.stats()["live_bytes"], [], noise(1, KV_HEADS, 1)
-    ours, peer = seconds(
-        lambda: forks.append(cache.fork()), lambda: copy.deepcopy(layers) and None, n=20
+    ours, peer = (
+        time / 10
+        for time in seconds(
+            lambda: forks.extend(cache.fork() for _ in range(10)),
+            lambda: forks.extend(copy.deepcopy(layers) for _ in range(10)),
+            n=10,
+        )
     )
     details = {"new_bytes": pool.stats()["live_bytes"] - before}
     yield Result("Fork at 32K, the call alone", ours * 1e6, peer * 1e6, "us", 20, details=details)
+
+    forks.clear()
 
     # mlx-lm's deepcopy shares its buffers, and pays for the copy at the first write.
     def our_branch() -> Any:
@@ -73,7 +80,7 @@ def _forks() -> Iterator[Result]:
         return [layer.update_and_fetch(token, token) for layer in copy.deepcopy(layers)]
 
     times = (time * 1e6 for time in seconds(our_branch, peer_branch, n=10))
-    yield Result("Fork at 32K, then one token", *times, "us", 20)
+    yield Result("Fork at 32K, then one token", *times, "us")
 
 
 def _shared_prompt() -> Result:

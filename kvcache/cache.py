@@ -174,7 +174,7 @@ class KVCache:
             if step.writes:
                 self._ledger.begin(layer, step.after)
             out = step.attend(store.regions[layer], queries, keys, values, sinks)
-            self._finish(layer, step)
+            self._finish(layer, step, out)
         return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
 
     def _extend(
@@ -244,13 +244,14 @@ class KVCache:
         self._steps[kind] = step
         return step
 
-    def _finish(self, layer: int, step: Step) -> None:
+    def _finish(self, layer: int, step: Step, out: mx.array | None = None) -> None:
         ledger = self._ledger
         if step.writes and ledger.finish(layer):
             self._steps.clear()
             step.store.settle(ledger)
         if not ledger.ahead and (self._hands_over or step.may_trail):
-            step.store.hand_over()
+            # With the output, the device gets the whole step at once and can overlap its parts.
+            step.store.hand_over([out] if out is not None and self._hands_over else ())
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.
@@ -329,9 +330,12 @@ class KVCache:
 
         On a pool this shares pages, and copies one only when it is written.
         """
-        n_rows = len(self.offsets)
-        picked = list(range(n_rows)) if rows is None else plain(rows)
-        if not isinstance(picked, list):
+        store, n_rows = self._store, len(self._ledger.offsets)
+        if rows is None:
+            self._require_whole("be forked")
+            whole = [(store, row) for row in range(n_rows)]
+            return self._derive(whole, Ledger(self._ledger.layers), self._capacity, moving=False)
+        if not isinstance(picked := plain(rows), list):
             raise TypeError(f"`rows` must be a list of row numbers, such as [0, 0], not {rows!r}.")
         return self._assemble([(self, index("row", row, n_rows)) for row in picked], "be forked")
 
@@ -376,9 +380,13 @@ class KVCache:
                 )
         ledger = Ledger.of_rows([(cache._ledger, row) for cache, row in rows])
         capacity = max(cache._capacity for cache in caches)
-        stores = [(cache._store, row) for cache, row in rows]
-        made = KVCache._of(first._store.of_rows(stores, ledger, capacity, moving), ledger, capacity)
-        made.metadata = dict(first.metadata)
+        return first._derive([(cache._store, row) for cache, row in rows], ledger, capacity, moving)
+
+    def _derive(
+        self, rows: Sequence[tuple[Store, int]], ledger: Ledger, capacity: int, moving: bool
+    ) -> "KVCache":
+        made = KVCache._of(self._store.of_rows(rows, ledger, capacity, moving), ledger, capacity)
+        made.metadata = dict(self.metadata)
         return made
 
     def save(self, path: str | os.PathLike[str], metadata: Mapping[str, str] | None = None) -> None:

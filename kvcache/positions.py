@@ -37,11 +37,12 @@ class Retention:
         return max(self.keep, position - self.span + 1)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Progress:
     """Per row, the tokens appended to a layer, and the oldest one held past the kept ones.
 
     Layers that have had the same calls share one object, so a step is planned once for them all.
+    It is never changed.
     """
 
     retention: Retention
@@ -49,7 +50,7 @@ class Progress:
     oldest: tuple[int, ...]
 
     def advanced(self, counts: Sequence[int]) -> "Progress":
-        held = tuple([n + count for n, count in zip(self.held, counts, strict=True)])
+        held = tuple(map(int.__add__, self.held, counts))
         if self.retention.window is None:
             return Progress(self.retention, held, self.oldest)
         oldest = tuple(map(max, self.oldest, map(self.retention.oldest_held, held)))
@@ -111,20 +112,23 @@ class Ledger:
         """Confirm the write. Returns whether it completed a step."""
         if self.layers[layer].held != self.offsets:
             self.ahead.add(layer)
-        completed = False
-        if len(self.ahead) == len(self.layers):
-            held = {progress.held for progress in self.distinct()}
-            if len(held) == 1:
-                self.offsets = held.pop()
-                self.ahead = set()
-                self._share(self.offsets)
-                completed = True
-            else:
-                offsets = tuple(map(min, *held))
-                self.ahead = {i for i, p in enumerate(self.layers) if p.held != offsets}
-                self.offsets = offsets
+        completed = len(self.ahead) == len(self.layers) and self._catch_up()
         self.interrupted = None
         return completed
+
+    def _catch_up(self) -> bool:
+        """Move `offsets` to the layer that is furthest behind. Returns whether all are there."""
+        distinct = set(self.layers)
+        held = {progress.held for progress in distinct}
+        if len(held) > 1:
+            offsets = tuple(map(min, *held))
+            self.ahead = {i for i, p in enumerate(self.layers) if p.held != offsets}
+            self.offsets = offsets
+            return False
+        self.offsets, self.ahead = held.pop(), set()
+        if len(distinct) > 1 and len(distinct) > len({p.retention for p in distinct}):
+            self._share(self.offsets)
+        return True
 
     def trimmable(self) -> list[int]:
         distinct = self.distinct()
@@ -155,22 +159,19 @@ class Ledger:
 
     def rewind(self, targets: Sequence[int]) -> None:
         """Put every layer at `targets`, which check_rewind() has passed."""
-        self._share(tuple(targets), force=True)
+        self._share(tuple(targets))
         self.offsets = tuple(targets)
         self.ahead = set()
         self.interrupted = None
 
-    def _share(self, held: tuple[int, ...], force: bool = False) -> None:
+    def _share(self, held: tuple[int, ...]) -> None:
         """Give all layers of one retention a single Progress at `held`."""
-        distinct = list(self.distinct())
         oldest: dict[Retention, tuple[int, ...]] = {}
-        for progress in distinct:
+        for progress in self.distinct():
             known = oldest.get(progress.retention)
             oldest[progress.retention] = (
                 progress.oldest if known is None else tuple(map(max, known, progress.oldest))
             )
-        if len(oldest) == len(distinct) and not force:
-            return
         made = {
             r: Progress(
                 r, held, tuple(r.keep if n <= r.keep else o for n, o in zip(held, old, strict=True))

@@ -77,9 +77,9 @@ class Store(ABC):
     def tickets(self) -> list[mx.array]:
         return [region.allocation.ticket for region in self.regions]
 
-    def hand_over(self) -> None:
+    def hand_over(self, outputs: Sequence[mx.array] = ()) -> None:
         """Schedule all pending work, since only this thread could evaluate it later."""
-        self.target.schedule(self.tickets())
+        self.target.schedule([*outputs, *self.tickets()])
 
     def plan(
         self,

@@ -150,13 +150,15 @@ class PoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def contents_and_counts_agree(self):
-        pins = Counter()
+        pins, stems = Counter(), Counter()
         for sequence in self.live:
             self.check(sequence)
-            pins.update(
-                block for chain in sequence.cache._store.rows[0].chains for block in chain.blocks
-            )
+            for chain in sequence.cache._store.rows[0].chains:
+                # A stem is pinned once, however many hold it.
+                pins.update(chain.blocks[chain.stem.length if stems[chain.stem] else 0 :])
+                stems.update(filter(None, [chain.stem]))
         stats, blocks = self.pool.stats(), self.pool._arenas.blocks
+        assert all(stem.holders == n for stem, n in stems.items())
         assert {block: n for block, n in enumerate(blocks.pins.tolist()) if n} == pins
         assert blocks.live_pages == sum(blocks.size[block] for block in pins)
         assert stats["live_bytes"] + stats["cached_bytes"] + stats["free_bytes"] == self.pool.nbytes

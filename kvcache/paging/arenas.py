@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -64,7 +64,8 @@ class Arenas:
 
         self.steps_are_brief = False
         """Whether other threads may simply wait for a step to end, as under a model's forward."""
-        self._condition = threading.Condition()
+        self._lock = threading.RLock()
+        self._condition = threading.Condition(self._lock)
         self._lazy_thread: int | None = None
         self._threads_seen: set[int] = set()
         self._crowded = False
@@ -74,20 +75,20 @@ class Arenas:
         """For finalizers, which may run on any thread and in the middle of anything."""
         self._chores.append(chore)
 
-    def _do_chores(self) -> None:
-        while self._chores:
-            self._chores.popleft()()
-
-    @contextmanager
-    def bookkeeping(self) -> Iterator[None]:
-        with self._condition:
-            self._do_chores()
-            yield
+    def bookkeeping(self) -> AbstractContextManager[Any]:
+        """The lock to hold while counting blocks, with the chores done."""
+        if self._chores:
+            with self._lock:
+                while self._chores:
+                    self._chores.popleft()()
+        return self._lock
 
     def __enter__(self) -> None:
-        self._condition.acquire()
+        self._lock.acquire()
         me = threading.get_ident()
-        if self._lazy_thread not in (None, me):
+        if self._lazy_thread == me:
+            return
+        if self._lazy_thread is not None:
             try:
                 if not self._condition.wait_for(lambda: not self._lazy_thread, _PATIENCE_SECONDS):
                     raise StepError(
@@ -95,26 +96,25 @@ class Arenas:
                         "the step, or call trim(0), before other threads can go on."
                     )
             except BaseException:
-                self._condition.release()
+                self._lock.release()
                 raise
-        if self._lazy_thread is None:
-            if len(self._threads_seen) < 2:
-                self._threads_seen.add(me)
-            # Daemon threads are progress bars and the like, until one of them comes here.
-            self._crowded = not self.steps_are_brief and (
-                len(self._threads_seen) > 1 or sum(not t.daemon for t in threading.enumerate()) > 1
-            )
-            self._lazy_thread = me
+        if len(self._threads_seen) < 2:
+            self._threads_seen.add(me)
+        # Daemon threads are progress bars and the like, until one of them comes here.
+        self._crowded = not self.steps_are_brief and (
+            len(self._threads_seen) > 1 or sum(not t.daemon for t in threading.enumerate()) > 1
+        )
+        self._lazy_thread = me
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         try:
             if (self._crowded or error_type) and self._lazy_thread:
                 self.hand_over()
         finally:
-            self._condition.release()
+            self._lock.release()
 
-    def hand_over(self) -> None:
-        self.target.schedule([allocation.ticket for allocation in self.allocations])
+    def hand_over(self, outputs: Sequence[mx.array] = ()) -> None:
+        self.target.schedule([*outputs, *[allocation.ticket for allocation in self.allocations]])
         self._lazy_thread = None
         self._condition.notify_all()
 

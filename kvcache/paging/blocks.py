@@ -9,7 +9,7 @@ sequence whose window has passed a block, only *claim* it.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,14 @@ class BlockAllocator:
             for block in blocks[pins == 0].tolist():
                 del self._cached[block]
                 self.live_pages += self.size.item(block)
+
+    def pin_again(self, blocks: Sequence[int]) -> None:
+        """pin(), for live blocks."""
+        if len(blocks) > 8:
+            self.pins[np.asarray(blocks)] += 1
+        else:
+            for block in blocks:
+                self.pins[block] += 1
 
     def unpin(self, blocks: Blocks) -> None:
         """Those that become cached are evicted in this order."""

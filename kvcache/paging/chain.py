@@ -9,6 +9,7 @@ A global layer has no kept blocks and drops none.
 
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -26,6 +27,16 @@ def _real(blocks: Blocks) -> Blocks:
     return blocks[blocks != NONE]
 
 
+@dataclass(eq=False, slots=True)
+class Stem:
+    """The full blocks that forks of a global chain start with. They are pinned once for all the
+    holders, so that making or dropping a fork takes the same time at any length.
+    """
+
+    length: int = 0
+    holders: int = 1
+
+
 class Chain:
     __slots__ = (
         "allocator",
@@ -36,13 +47,14 @@ class Chain:
         "n_kept",
         "retention",
         "sound_from",
+        "stem",
         "trail",
     )
 
     def __init__(self, allocator: BlockAllocator, retention: Retention, lanes: int) -> None:
         self.allocator, self.retention, self.lanes = allocator, retention, lanes
         self.n_kept = n_blocks(retention.keep)
-        self.blocks = array("q")
+        self.blocks = array("i")
         """NONE stands, during one step, for blocks that a long write had no room to store."""
         self.dropped = 0
         self.trail = array("q")
@@ -50,6 +62,7 @@ class Chain:
         self.sound_from = 0
         """Blocks before this one, the kept ones aside, may have slots that were never written."""
         self.kept_sound = True
+        self.stem: Stem | None = None
 
     @property
     def end(self) -> int:
@@ -59,12 +72,19 @@ class Chain:
         return number if number < self.n_kept else number - self.dropped
 
     def start_from(self, blocks: Iterable[int], dropped: int) -> None:
-        self.blocks, self.dropped = array("q", blocks), dropped
+        self.blocks, self.dropped = array("i", blocks), dropped
         self.allocator.pin(as_numpy(self.blocks))
 
-    def fork(self) -> "Chain":
-        other = Chain(self.allocator, self.retention, self.lanes)
-        other.start_from(self.blocks, self.dropped)
+    def fork(self, offset: int) -> "Chain":
+        other, n_pinned = Chain(self.allocator, self.retention, self.lanes), 0
+        if self.retention.window is None:
+            stem = other.stem = self.stem = self.stem or Stem()
+            if stem.holders == 1:
+                stem.length = offset // PAGE_TOKENS
+            stem.holders += 1
+            n_pinned = stem.length
+        other.blocks, other.dropped = self.blocks[:], self.dropped
+        self.allocator.pin_again(self.blocks[n_pinned:])
         other.sound_from, other.kept_sound = self.sound_from, self.kept_sound
         if self.trail:
             other.trail = self.trail[:]
@@ -99,8 +119,14 @@ class Chain:
             self._cut_trail(len(self.trail))
             self.dropped, self.sound_from, self.kept_sound = 0, 0, True
         columns = n_blocks(offset) - self.dropped
+        first_pinned = columns
+        if (stem := self.stem) is not None and offset < max(stem.length * PAGE_TOKENS, 1):
+            self.stem, stem.holders = None, stem.holders - 1
+            if stem.holders:  # The stem's pins stay with them.
+                self.allocator.pin_again(self.blocks[:columns])
+                first_pinned = stem.length
         if columns < len(self.blocks):
-            self.allocator.unpin(_real(as_numpy(self.blocks[columns:]))[::-1])
+            self.allocator.unpin(_real(as_numpy(self.blocks[first_pinned:]))[::-1])
             del self.blocks[columns:]
         first = self.n_kept + self.dropped
         n_passed = oldest // PAGE_TOKENS - first

@@ -4,7 +4,6 @@ import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -76,11 +75,11 @@ class PagedStore(Store):
         self.guard = arenas
         self.layout, self.target, self.regions = arenas.layout, arenas.target, arenas.regions
         self.rows = rows
-        self._chains = list(zip(*(row.chains for row in rows), strict=True))
-        self._tables = [PageTable(chains) for chains in self._chains]
+        self._chains = list(zip(*[row.chains for row in rows], strict=True))
+        self._tables = list(map(PageTable, self._chains))
         self._secured: Any = None
         self._skips: dict[tuple[int, int], tuple[int, int]] = {}
-        weakref.finalize(self, arenas.later, partial(_drop, rows)).atexit = False
+        weakref.finalize(self, arenas.later, lambda: _drop(rows)).atexit = False
 
     def close(self) -> None:
         with self.arenas.bookkeeping():
@@ -115,8 +114,8 @@ class PagedStore(Store):
             self.hand_over()  # They are every thread's, so none may be lazy.
             return [allocation.ticket for allocation in self.arenas.allocations]
 
-    def hand_over(self) -> None:
-        self.arenas.hand_over()
+    def hand_over(self, outputs: Sequence[mx.array] = ()) -> None:
+        self.arenas.hand_over(outputs)
 
     def slot_of(self, kind: int, row: int, position: int) -> int:
         return position - self._chains[kind][row].dropped * PAGE_TOKENS
@@ -265,9 +264,9 @@ class PagedStore(Store):
                 # Sharing more blocks would turn more of the promised writes into copies.
                 raise self.arenas.overflow("Forking", -self.arenas.blocks.unpromised, 0)
             made = []
-            for store, row in rows:
+            for (store, row), offset in zip(rows, ledger.offsets, strict=True):
                 old = store.rows[row]
-                made.append(PagedRow([chain.fork() for chain in old.chains], old.namespace))
+                made.append(PagedRow([chain.fork(offset) for chain in old.chains], old.namespace))
                 if moving and old.reservation is not None:
                     made[-1].reservation = old.reservation
                     old.reservation.holders += 1

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
+from ..targets.uploads import resident
 from .chain import Chain, as_numpy
 
 
@@ -33,7 +34,7 @@ class PageTable:
             table = np.zeros((len(chains), width, lanes), np.int32)
             for row, chain in enumerate(chains):
                 table[row, : len(chain.blocks)] = pages[as_numpy(chain.blocks), :lanes]
-            self._array = mx.array(table)
+            self._array = resident(mx.array(table))
         elif stale:
             places: list[int] = []
             blocks: list[int] = []

@@ -10,6 +10,7 @@ import mlx.core as mx
 from ..formats import Format
 from ..layout import LayerSpec
 from ..plan import Plan, Run
+from .uploads import constants
 
 
 class Allocation:
@@ -40,7 +41,7 @@ class Region:
 
     @classmethod
     def paged(cls, allocation: Allocation, lane: int, first_strip: int) -> "Region":
-        return cls(allocation, lane, first_strip, mx.array([lane, first_strip] + [0] * 6))
+        return cls(allocation, lane, first_strip, constants((lane, first_strip, *[0] * 6)))
 
 
 @dataclass(frozen=True, slots=True)

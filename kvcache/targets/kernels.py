@@ -114,7 +114,9 @@ class KernelTarget(Target):
 
     def _upload(self, region: Region, plan: Plan, purpose: str, fields: list[int]) -> mx.array:
         if self.tuning.slow_uploads:
-            return uploads.by_difference(region.allocation, (purpose, id(plan.spec)), fields)
+            return uploads.by_difference(
+                region.allocation.last_plans, (purpose, id(plan.spec)), fields
+            )
         return mx.array(fields, mx.int32)
 
     def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
@@ -146,9 +148,7 @@ class KernelTarget(Target):
             )
             longest = max([row.count for row in plan.rows])
             groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
-            launch = Launch(
-                kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest)
-            )
+            launch = Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
             prepared = plan.prepared["append"] = (
                 launch,
                 self._upload(region, plan, "append", _plan_fields(plan)),
@@ -337,7 +337,9 @@ class KernelTarget(Target):
         )
         groups = _ceil(cache.size, _COPY_THREADS), 1, 1
         launch = Launch(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
-        return launch.run([integers((row_size, capacity, slot, rows.start, len(rows))), src, cache])[0]
+        return launch.run(
+            [integers((row_size, capacity, slot, rows.start, len(rows))), src, cache]
+        )[0]
 
     def delay(self, x: mx.array, rounds: int) -> mx.array:
         """A copy of `x` that arrives late, for forcing races."""

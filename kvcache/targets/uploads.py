@@ -12,25 +12,27 @@ from typing import Any
 
 import mlx.core as mx
 
-from .base import Allocation
-
 _FIXED_FIELDS = 7  # up to the scale and the softcap, whose bits must not be subtracted
 
 
-@lru_cache(maxsize=256)
-def _resident(difference: tuple[int, ...]) -> mx.array:
-    managed = mx.array(difference, mx.int32)
-    array = mx.maximum(managed, managed)  # A kernel's output, so that it can lie in device memory.
+def resident(made_on_host: mx.array) -> mx.array:
+    """A copy that is a kernel's output, so that it can lie in device memory."""
+    array = mx.maximum(made_on_host, made_on_host)
     mx.async_eval(array)
     return array
 
 
-def by_difference(allocation: Allocation, purpose: Any, fields: list[int]) -> mx.array:
-    """`fields` as an array, made from the plan that last served this purpose on `allocation`."""
-    known, array = allocation.last_plans.get(purpose, ((), None))
+@lru_cache(maxsize=256)
+def constants(values: tuple[int, ...]) -> mx.array:
+    return resident(mx.array(values, mx.int32))
+
+
+def by_difference(last_plans: dict[Any, Any], purpose: Any, fields: list[int]) -> mx.array:
+    """`fields` as an array, made from the plan that last served this purpose."""
+    known, array = last_plans.get(purpose, ((), None))
     if len(known) == len(fields) and known[:_FIXED_FIELDS] == fields[:_FIXED_FIELDS]:
-        array = array + _resident(tuple(map(operator.sub, fields, known)))
+        array = mx.add(array, constants(tuple(map(operator.sub, fields, known))))
     else:
         array = mx.array(fields, mx.int32)
-    allocation.last_plans[purpose] = fields, array
+    last_plans[purpose] = fields, array
     return array
