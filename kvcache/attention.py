@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from .positions import Retention
-from .targets.base import Scoring
+from .targets.base import Scoring, Seen
 
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
 _SOFTCAP_SCORES = 2**24  # per query head, at a time
@@ -13,52 +13,54 @@ _SOFTCAP_SCORES = 2**24  # per query head, at a time
 
 def causal_attention(
     queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
+    seen: Seen,
     retention: Retention,
     scoring: Scoring,
     sinks: mx.array | None,
-    masks: dict[Any, mx.array],
+    shared: dict[Any, mx.array],
 ) -> mx.array:
     """The queries stand at the last keys. The first key is one that the first query sees.
 
-    `masks` is kept between calls with one `retention`.
+    A masked NaN still spoils a matrix product. So where a window hides keys, `seen` must be
+    screened, and afterwards only the queries that saw such a token are spoilt.
+
+    `shared` is kept between calls with one `retention` and one `scoring`.
     """
-    n_queries, n_keys = queries.shape[2], keys.shape[2]
+    n_queries, n_keys = queries.shape[2], seen.keys.shape[2]
     start, keep, span = n_keys - n_queries, retention.keep, retention.span
-    evicts = n_keys > keep + span
     if sinks is not None:
         sinks = sinks.astype(queries.dtype)
-    if not evicts and scoring.softcap is None:
-        return _attend(queries, keys, values, "causal" if n_queries > 1 else None, scoring, sinks)
+    if not retention.evicts(n_keys) and scoring.softcap is None:
+        causal = "causal" if n_queries > 1 else None
+        return _attend(queries, seen.keys, seen.values, causal, scoring, sinks)
 
     # Each chunk of queries meets only the keys in its windows, which keeps the cost linear.
     chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
     if scoring.softcap is not None:
         chunk = max(1, min(chunk, _SOFTCAP_SCORES // min(n_keys, keep + span + chunk)))
-    if evicts:
-        # A masked NaN still spoils a matrix product. Take such tokens out, and afterwards spoil
-        # only the queries that see them. Zero times a finite number is the only zero.
-        unsound = ((keys * 0).sum(-1) + (values * 0).sum(-1)) != 0
-        keys, values = (mx.where(unsound[..., None], 0, x) for x in (keys, values))
     outputs = []
     for first in range(start, n_keys, chunk):
         stop = min(first + chunk, n_keys)
-        seen = keep, retention.oldest_seen(first), stop
+        reach = keep, retention.oldest_seen(first), stop
         # Chunks of one size past the first eviction have one mask, and so have all layers.
-        key = first - seen[1], stop - first
-        if key not in masks:
-            at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *seen)
-            masks[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
-        some_keys, some_values = _visible(keys, 2, *seen), _visible(values, 2, *seen)
+        key = "mask", first - reach[1], stop - first
+        if key not in shared:
+            at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *reach)
+            shared[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
+            if scoring.softcap is None and mx.cuda.is_available():
+                # There MLX would spell a boolean mask out for every head, at every call.
+                shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
+        keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
         some = queries[:, :, first - start : stop - start]
-        out = _attend(some, some_keys, some_values, masks[key], scoring, sinks)
-        if evicts:
-            spoilt = (masks[key] & _visible(unsound, 2, *seen)[:, :, None]).any(-1)
-            grouped = mx.unflatten(out, 1, (keys.shape[1], -1))
-            out = mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
-        outputs.append(out)
-    return mx.concatenate(outputs, axis=2)
+        outputs.append(_attend(some, keys, values, shared[key], scoring, sinks))
+    out = mx.concatenate(outputs, axis=2)
+    if seen.spoils_below is None:
+        return out
+    if (start, n_keys) not in shared:
+        shared[start, n_keys] = mx.arange(start, n_keys, dtype=mx.uint32)
+    spoilt = mx.cummax(seen.spoils_below, axis=2)[:, :, start:] > shared[start, n_keys]
+    grouped = mx.unflatten(out, 1, (seen.keys.shape[1], -1))
+    return mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
 
 
 def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> mx.array:

@@ -188,7 +188,7 @@ class KVCache:
                 self._ledger.begin(layer, step.after)
             blocks = step.extend(store.regions[layer], cast(keys, dtype), cast(values, dtype))
             self._finish(layer, step)
-        return blocks
+        return [(rows, seen.keys, seen.values) for rows, seen in blocks]
 
     def _step(
         self,
@@ -252,6 +252,9 @@ class KVCache:
         if not ledger.ahead and (self._hands_over or step.may_trail):
             # With the output, the device gets the whole step at once and can overlap its parts.
             step.store.hand_over([out] if out is not None and self._hands_over else ())
+        elif out is not None and step.is_long and len(ledger.ahead).bit_count() == 1:
+            # After 1, 2, 4... layers of a prefill, so that the device does not wait for the host.
+            step.store.target.start(out)
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.
@@ -274,7 +277,8 @@ class KVCache:
         starts, counts = [max(n - 1, 0) for n in held], [min(n, 1) for n in held]
         with store.guard:
             plan = store.plan(self._layout.kind_of[layer], starts, counts, first_row=first)
-            keys, values = map(store.target.detach, gather(store, store.regions[layer], plan))
+            seen = gather(store, store.regions[layer], plan)
+            keys, values = store.target.detach(seen.keys), store.target.detach(seen.values)
             if not ledger.ahead:
                 store.hand_over()
         return keys, values

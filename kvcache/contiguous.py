@@ -138,27 +138,34 @@ class ContiguousStore(Store):
         new_bytes = {layer: n // self.slots[layer] * slots[layer] for layer, n in old_bytes.items()}
         headroom = sum(new_bytes.values()) - sum(old_bytes.values())
         headroom += max(old_bytes.values(), default=0)
-        unfreed = 0
+        batch: list[int] = []
         for layer in growing:
             if new_bytes[layer] > headroom:
+                self._grow(batch, slots)
                 mx.synchronize()  # An old buffer is freed only once its copy has run.
-                headroom, unfreed = headroom + unfreed, 0
-            self._grow(layer, slots[layer])
-            headroom, unfreed = headroom - new_bytes[layer], unfreed + old_bytes[layer]
+                headroom, batch = headroom + sum(old_bytes[grown] for grown in batch), []
+            batch.append(layer)
+            headroom -= new_bytes[layer]
+        self._grow(batch, slots)
         self._safe_up_to = min(self._grow_above)
 
-    def _grow(self, layer: int, slots: int) -> None:
-        spec, region = self.layout.layers[layer], self.regions[layer]
-        grown = self._allocate(layer, slots)
+    def _grow(self, layers: Sequence[int], slots: Sequence[int]) -> None:
+        copies = [self._copy(layer, slots[layer]) for layer in layers]
+        self.target.schedule([array for copy in copies for array in (copy.buffer, copy.ticket)])
+        for layer, copy in zip(layers, copies, strict=True):
+            self.regions[layer].allocation, self.slots[layer] = copy, slots[layer]
+            self._grow_above[layer] = self._threshold(layer)
+
+    def _copy(self, layer: int, slots: int) -> Allocation:
+        spec, copy = self.layout.layers[layer], self._allocate(layer, slots)
         if self._written:
             # A ring comes round only at its full size, so until then slots are positions.
             length = min(self._written, self.slots[layer])
             runs = [Run(row * spec.heads, 0, length) for row in range(self.n_rows)]
             moves = [(run, run) for run in runs]
-            self.target.transfer(region.allocation, grown, moves, spec.heads, spec.format)
-        self.target.schedule([grown.buffer, grown.ticket])
-        region.allocation, self.slots[layer] = grown, slots
-        self._grow_above[layer] = self._threshold(layer)
+            source = self.regions[layer].allocation
+            self.target.transfer(source, copy, moves, spec.heads, spec.format)
+        return copy
 
     def settle(self, ledger: Ledger) -> None:
         """Nothing to do: freed slots are simply written again."""

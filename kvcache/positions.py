@@ -29,6 +29,10 @@ class Retention:
         """Tokens held behind the window. A fused step overwrites these while it reads the rest."""
         return max(self.rollback, MAX_FUSED_QUERIES)
 
+    def evicts(self, n_tokens: int) -> bool:
+        """Whether the last of so many tokens no longer sees them all."""
+        return n_tokens > self.keep + self.span
+
     def oldest_held(self, offset: int) -> int:
         return max(self.keep, offset - self.span - self.slack)
 

@@ -1,5 +1,6 @@
 """One call at one position, planned once and then replayed for every layer of its kind."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -9,10 +10,10 @@ import mlx.core as mx
 from .attention import causal_attention
 from .call import Call
 from .errors import CacheOverflowError, RollbackError
-from .plan import Plan, RowPlan
+from .plan import Plan
 from .positions import MAX_FUSED_QUERIES, Progress
 from .store import Store
-from .targets.base import Region
+from .targets.base import Region, Seen
 
 
 class Step:
@@ -21,8 +22,9 @@ class Step:
     def __init__(self, store: Store, kind: int, before: Progress, call: Call) -> None:
         self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
         self.n_tokens, self.counts = call.n_tokens, call.counts
-        self._masks: dict[object, mx.array] = {}
+        self._shared: dict[object, mx.array] = {}
         self.casts, self.scoring = call.casts, call.scoring
+        self.is_long = call.n_tokens > MAX_FUSED_QUERIES
         self.writes = call.has_keys and any(call.counts)
         self.fused = (
             call.has_queries and call.n_tokens > 0 and store.target.fuses(call.spec, call.n_tokens)
@@ -71,7 +73,7 @@ class Step:
     @property
     def may_trail(self) -> bool:
         """Whether some layer's write may still be pending once the outputs are evaluated."""
-        return self.n_tokens > MAX_FUSED_QUERIES or not any(self.starts)
+        return self.is_long or not any(self.starts)
 
     @cached_property
     def _from_inputs(self) -> bool:
@@ -85,10 +87,8 @@ class Step:
     @cached_property
     def _blocks(self) -> list[tuple[slice, int, Plan]]:
         """The ranges of rows that are alike, each with its count and its plan for gathering."""
-        counts = (0,) * len(self.starts) if self._from_inputs else self.counts
-        plan, blocks, first = self.store.plan(self.kind, self.starts, counts), [], 0
-        alike = groupby((row.start, n) for row, n in zip(plan.rows, self.counts, strict=True))
-        for (_, count), members in alike:
+        plan, blocks, first = self._full_plan, [], 0
+        for (_, count), members in groupby((row.start, row.count) for row in plan.rows):
             rows = slice(first, first := first + len(list(members)))
             blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
         return blocks
@@ -99,41 +99,30 @@ class Step:
         )
 
     def extend(
-        self, region: Region, keys: mx.array | None, values: mx.array | None, idle_rows: bool = True
-    ) -> list[tuple[slice, mx.array, mx.array]]:
-        """Write, and return every token that the call's queries see, oldest first.
+        self, region: Region, keys: mx.array | None, values: mx.array | None, own_use: bool = False
+    ) -> list[tuple[slice, Seen]]:
+        """Write, and return every token that the call's queries see.
 
-        The result has an entry for each range of rows that are alike.
+        The result has an entry for each range of rows that are alike. With `own_use` it is for
+        causal_attention(), which takes screened tokens and no rows without a query.
         """
         new = (keys, values) if keys is not None and values is not None and self.writes else None
         if new and not self._from_inputs:
             self.write(region, *new)
         results = []
         for rows, count, plan in self._blocks:
-            if new and self._from_inputs and count:
-                seen = self._as_stored(*(self._part(x, rows, count) for x in new))
-                if plan.rows[0].start:
-                    old = gather(self.store, region, plan)
-                    seen = (
-                        mx.concatenate([old[0], seen[0]], 2),
-                        mx.concatenate([old[1], seen[1]], 2),
-                    )
-                results.append((rows, *seen))
-            elif count or idle_rows:
-                results.append((rows, *gather(self.store, region, plan)))
+            if own_use and not count:
+                continue
+            start = plan.rows[0].start
+            screen = own_use and self.spec.retention.evicts(start + count)
+            own = [self._part(x, rows, count) for x in new or () if self._from_inputs and count]
+            if own and not (start or screen or self.spec.format.quantized):
+                results.append((rows, Seen(*own)))
+            else:
+                results.append((rows, gather(self.store, region, plan, own, screen)))
         if new and self._from_inputs:
             self.write(region, *new)
         return results
-
-    def _as_stored(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        """What reading these tokens back would give, had the ring room for them all."""
-        if not self.spec.format.quantized:
-            return keys, values
-        target, (n_rows, heads, count, _) = self.store.target, keys.shape
-        scratch = Region(target.allocate(n_rows * heads, count, self.spec.format))
-        plan = Plan(self.spec, [RowPlan(row, 0, count, 0) for row in range(n_rows)], heads)
-        target.append(scratch, plan, keys, values)
-        return target.gather(scratch, plan)
 
     def attend(
         self,
@@ -148,11 +137,11 @@ class Step:
                 region, self._full_plan, self.scoring, queries, keys, values, sinks
             )
         shape, out = (*queries.shape[:3], self.spec.format.value_dim), None
-        for rows, seen_keys, seen_values in self.extend(region, keys, values, idle_rows=False):
+        for rows, seen in self.extend(region, keys, values, own_use=True):
             count = self.counts[rows.start]
             some = self._part(queries, rows, count)
             block = causal_attention(
-                some, seen_keys, seen_values, self.spec.retention, self.scoring, sinks, self._masks
+                some, seen, self.spec.retention, self.scoring, sinks, self._shared
             )
             if block.shape == shape:
                 return block
@@ -161,9 +150,11 @@ class Step:
         return mx.zeros(shape, queries.dtype) if out is None else out
 
 
-def gather(store: Store, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
+def gather(
+    store: Store, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
+) -> Seen:
     if plan.rows[0].start + plan.rows[0].count:
-        return store.target.gather(region, plan)
+        return store.target.gather(region, plan, new, screen)
     record_format, empty = plan.spec.format, (len(plan.rows), plan.spec.heads, 0)
     keys, values = (mx.zeros((*empty, s.dim), record_format.dtype) for s in record_format.sides)
-    return keys, values
+    return Seen(keys, values)

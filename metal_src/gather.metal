@@ -1,37 +1,90 @@
-// Copy stored tokens out as dense arrays, oldest first. One simdgroup per token and head.
+// Copy tokens out as dense arrays, oldest first. One simdgroup per token and head.
+//
+// With KV_NEW, the call's own tokens come from its inputs, as storage would give them back.
+// With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/attention.py.
 #include "format.h"
 #include "placement.h"
 
 namespace kv {
 
+// Each of these returns how many elements this lane has screened out.
+METAL_FUNC int put(device Element* output, Element x) {
+#if KV_SCREEN
+  if ((as_type<uint>(static_cast<float>(x)) & 0x7f800000u) == 0x7f800000u) {
+    *output = static_cast<Element>(0.0f);
+    return 1;
+  }
+#endif
+  *output = x;
+  return 0;
+}
+
+template <typename S, typename Input>
+METAL_FUNC int put_plain(device Element* output, Input input, int64_t stride, int lane) {
+  int screened = 0;
+  for (int d = lane; d < S::DIM; d += 32) {
+    screened += put(output + d, input[d * stride]);
+  }
+  return screened;
+}
+
 template <typename S>
-METAL_FUNC void emit(device Element* output, const device uint8_t* record, int lane) {
-  if constexpr (S::BITS != 0) {
-    Row<S::DIM> row = load_row<S>(record, lane);
-    from_stored_basis<S>(row, lane);
+METAL_FUNC int put_decoded(device Element* output, Row<S::DIM> row, int lane) {
+  from_stored_basis<S>(row, lane);
+  int screened = 0;
+  UNROLL
+  for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
     // Quantization may carry a finite element past the largest one that the type holds.
-    UNROLL
-    for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
-      const float x = row.at[i];
-      row.at[i] = x > KV_LARGEST ? KV_LARGEST : x < -KV_LARGEST ? -KV_LARGEST : x;
+    const float x = row.at[i];
+    const float bounded = x > KV_LARGEST ? KV_LARGEST : x < -KV_LARGEST ? -KV_LARGEST : x;
+    if (lane + 32 * i < S::DIM) {
+      screened += put(output + lane + 32 * i, static_cast<Element>(bounded));
     }
-    write_row(output, row, 1.0f, lane);
+  }
+  return screened;
+}
+
+template <typename S>
+METAL_FUNC int put_stored(device Element* output, const device uint8_t* record, int lane) {
+  if constexpr (S::BITS == 0) {
+    return put_plain<S>(output, reinterpret_cast<const device Element*>(record + S::DATA), 1, lane);
   } else {
-    for (int d = lane; d < S::DIM; d += 32) {
-      output[d] = reinterpret_cast<const device Element*>(record + S::DATA)[d];
-    }
+    return put_decoded<S>(output, load_row<S>(record, lane), lane);
+  }
+}
+
+template <typename S, typename Input>
+METAL_FUNC int put_new(device Element* output, Input input, int64_t stride, int lane) {
+  if constexpr (S::BITS == 0) {
+    return put_plain<S>(output, input, stride, lane);
+  } else {
+    return put_decoded<S>(output, as_stored<S>(input, stride, lane), lane);
+  }
+}
+
+// The usual case: the whole record goes in 16-byte pieces.
+METAL_FUNC void
+copy_record(device Element* key, device Element* value, const device uint8_t* record, int lane) {
+  constexpr int n_key = Values::DATA / 16;
+  for (int i = lane; i < KV_RECORD / 16; i += 32) {
+    device uint4* target = i < n_key ? reinterpret_cast<device uint4*>(key) + i
+                                     : reinterpret_cast<device uint4*>(value) + (i - n_key);
+    *target = reinterpret_cast<const device uint4*>(record)[i];
   }
 }
 
 } // namespace kv
 
 KERNEL_BODY {
+  typedef kv::Keys Keys;
+  typedef kv::Values Values;
   kv::stamp(next_ticket, thread_position_in_grid);
   const int lane = thread_index_in_simdgroup;
   const int token = threadgroup_position_in_grid.x * KV_SIMDGROUPS + simdgroup_index_in_threadgroup;
   const int head = threadgroup_position_in_grid.y;
   const int row = threadgroup_position_in_grid.z;
-  const int length = kv::plan_row(plan, row)[kv::START] + kv::plan_row(plan, row)[kv::COUNT];
+  const int start = kv::plan_row(plan, row)[kv::START];
+  const int length = start + kv::plan_row(plan, row)[kv::COUNT];
   if (token >= length) {
     return;
   }
@@ -40,20 +93,35 @@ KERNEL_BODY {
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
-  const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
   const int64_t index = (int64_t(row) * plan[kv::HEADS] + head) * length + token;
-  if constexpr (kv::Keys::BITS == 0 && kv::Values::BITS == 0 && kv::Values::ALIGN == 16) {
-    // The usual case: the whole record goes in 16-byte pieces.
-    constexpr int n_key = kv::Values::DATA / 16;
-    constexpr int n_value = KV_RECORD / 16 - n_key;
-    for (int i = lane; i < n_key + n_value; i += 32) {
-      device uint4* target = i < n_key
-          ? reinterpret_cast<device uint4*>(keys) + index * n_key + i
-          : reinterpret_cast<device uint4*>(values) + index * n_value + (i - n_key);
-      *target = reinterpret_cast<const device uint4*>(record)[i];
+  device kv::Element* key = seen_keys + index * Keys::DIM;
+  device kv::Element* value = seen_values + index * Values::DIM;
+  int screened = 0;
+#if KV_NEW
+  if (token >= start) {
+    screened += kv::put_new<Keys>(
+        key, keys + kv::row_offset(keys_strides, row, head, token - start), keys_strides[3], lane);
+    screened += kv::put_new<Values>(
+        value, values + kv::row_offset(values_strides, row, head, token - start),
+        values_strides[3], lane);
+  } else
+#endif
+  {
+    const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+#if !KV_SCREEN
+    if constexpr (Keys::BITS == 0 && Values::BITS == 0 && Values::ALIGN == 16) {
+      kv::copy_record(key, value, record, lane);
+      return;
     }
-  } else {
-    kv::emit<kv::Keys>(keys + index * kv::Keys::DIM, record, lane);
-    kv::emit<kv::Values>(values + index * kv::Values::DIM, record, lane);
+#endif
+    screened += kv::put_stored<Keys>(key, record, lane);
+    screened += kv::put_stored<Values>(value, record, lane);
   }
+#if KV_SCREEN
+  const bool unsound = simd_sum(float(screened)) > 0.0f;
+  if (lane == 0) {
+    const uint reach = token < plan[kv::KEEP] ? uint(length) : uint(token) + uint(plan[kv::SPAN]);
+    spoils_below[index] = unsound ? reach : 0u;
+  }
+#endif
 }

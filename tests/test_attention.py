@@ -113,14 +113,22 @@ def test_nan_in_trimmed_evicted_padded_or_foreign_slots_stays_there(make, bits, 
     assert mx.isnan(out[1, :, 0]).all() and not out[:, :, n].any()
 
 
+@pytest.mark.parametrize("bits", [None, 8])
 @pytest.mark.parametrize("n", [8, 40])
-def test_a_nan_reaches_only_the_queries_whose_window_holds_it(make, n):
-    pair = Pair(make, window=3)
-    pair.append(5)
-    queries, keys, values = pair.tokens(n)
-    values[0, 0, 2, 5] = np.nan
-    out = pair.cache.attend(0, *map(to_mlx, (queries, keys, values)))
-    assert np.flatnonzero(mx.isnan(out[0, 0]).any(-1)).tolist() == [2, 3, 4]
+@pytest.mark.parametrize(
+    ("position", "side", "spoilt"),
+    [(7, 2, range(2, 5)), (4, 1, range(2)), (2, 2, range(0)), (0, 1, range(40))],
+    ids=["new", "stored", "evicted", "kept"],
+)
+def test_a_nan_reaches_only_the_queries_whose_window_holds_it(
+    make, bits, n, position, side, spoilt
+):
+    pair = Pair(make, window=4, keep=1, key_bits=bits, value_bits=bits)
+    arrays = pair.tokens(5 + n)
+    arrays[side][0, 0, position, 5] = np.nan
+    pair.cache.append(0, *(to_mlx(x[:, :, :5]) for x in arrays[1:]))
+    out = pair.cache.attend(0, *(to_mlx(x[:, :, 5:]) for x in arrays))
+    assert np.flatnonzero(mx.isnan(out[0, 0]).any(-1)).tolist() == list(spoilt[:n])
     assert mx.isfinite(out[0, 2:]).all()
 
 

@@ -73,7 +73,8 @@ def launch_layer_kernels(target, record_format):
             if target.fuses(spec, 1):
                 target.attend(region, plan, Scoring(1.0), keys, *new, sinks)
         target.append(region, plan, keys, values)
-        target.gather(region, plan)
+        for new, screen in itertools.product([(), (keys, values)], [False, True]):
+            target.gather(region, plan, new, screen)
     run = Run(0, 0, 1)
     target.transfer(region.allocation, region.allocation, [(run, run)], 1, record_format)
 

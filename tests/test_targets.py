@@ -69,7 +69,7 @@ def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
 
     def unchained(self, inputs, allocations=()):
         for allocation in allocations:
-            allocation.ticket = launcher.new_ticket()
+            allocation.ticket = launcher.first_ticket()
         return chained(self, inputs, allocations)
 
     monkeypatch.setattr(launcher.Launch, "run", unchained)

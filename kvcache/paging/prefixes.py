@@ -61,6 +61,10 @@ class PrefixIndex:
         node, n_tokens = self._roots.get(namespace), 0
         while node is not None and n_tokens == PAGE_TOKENS * len(path):
             wanted = tokens[n_tokens : n_tokens + PAGE_TOKENS]
+            if len(node.children) == 1 and node.children[0].tokens == wanted:  # Most nodes.
+                path.append(node := node.children[0])
+                n_tokens += len(wanted)
+                continue
             place = node.place_of(wanted)
             near = node.children[max(place - 1, 0) : place + 1]
             node = max(near, key=lambda child: _shared_length(child.tokens, wanted), default=None)

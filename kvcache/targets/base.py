@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -50,6 +50,17 @@ class Scoring:
     softcap: float | None = None
 
 
+class Seen(NamedTuple):
+    """Dense [rows, heads, tokens, dim] arrays of tokens, oldest first."""
+
+    keys: mx.array
+    values: mx.array
+    spoils_below: mx.array | None = None
+    """If screened, the arrays hold zeros for what was not finite. Such a token's entry here is the
+    first position whose window no longer holds it, and any other token's is 0.
+    """
+
+
 MAX_BACKLOG = 64
 """Launches that may wait unevaluated on one allocation. A long write counts as several."""
 
@@ -77,8 +88,13 @@ class Target(ABC):
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None: ...
 
     @abstractmethod
-    def gather(self, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
-        """Each row's first `start + count` local positions. That number is equal for all rows."""
+    def gather(
+        self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
+    ) -> Seen:
+        """Each row's first `start + count` local positions. That number is equal for all rows.
+
+        With `new` keys and values, the last `count` are those, as storage would give them back.
+        """
 
     @abstractmethod
     def transfer(
@@ -94,6 +110,9 @@ class Target(ABC):
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         """Start the work behind these tickets, so that any thread can take it from there."""
         mx.async_eval(arrays)
+
+    def start(self, output: mx.array) -> None:  # noqa: B027
+        """Let the device begin on this while the host builds what follows."""
 
     def detach(self, array: mx.array) -> mx.array:
         """Make what gather() returned safe to hold while appends go on."""

@@ -11,8 +11,8 @@ from ..layout import MAX_ROWS, LayerSpec
 from ..plan import PAGE_TOKENS, Plan, Run
 from ..positions import MAX_FUSED_QUERIES
 from . import tuning, uploads
-from .base import Allocation, Region, Scoring, Target, backlog_of
-from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, build_kernel, integers, new_ticket
+from .base import Allocation, Region, Scoring, Seen, Target, backlog_of
+from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, build_kernel, first_ticket, integers
 
 _ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
@@ -127,13 +127,13 @@ class KernelTarget(Target):
         # MLX ends a command buffer once the elements bound to it pass a limit, used or not. So
         # kernels get a view that has the buffer's address and shape, but spans one element.
         view = mx.broadcast_to(words[:1, :1, :1], words.shape)
-        return Allocation(view, new_ticket(), whole=words)
+        return Allocation(view, first_ticket(), whole=words)
 
     def adopt(self, records: mx.array) -> Allocation:
         words = _as_words(records)
         if words.size < LEAST_DEVICE_SIZE:
             words = mx.pad(words, [(0, LEAST_DEVICE_SIZE), (0, 0), (0, 0)])
-        return Allocation(mx.contiguous(words), new_ticket())
+        return Allocation(mx.contiguous(words), first_ticket())
 
     def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
         mx.eval(allocation.ticket)
@@ -158,29 +158,43 @@ class KernelTarget(Target):
             inputs += (plan.table, region.on_device)
         prepared[0].run(inputs, (region.allocation,))
 
-    def gather(self, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
-        prepared = plan.prepared.get("gather")
+    def gather(
+        self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
+    ) -> Seen:
+        key = "gather", bool(new), screen
+        prepared = plan.prepared.get(key)
         if prepared is None:
             kernel = self._layer_kernel(
-                "gather", plan, [], ["keys", "values"], simdgroups=_ROW_SIMDGROUPS
+                "gather",
+                plan,
+                ["keys", "values"] if new else [],
+                ["seen_keys", "seen_values", *["spoils_below"] * screen],
+                simdgroups=_ROW_SIMDGROUPS,
+                new=bool(new),
+                screen=screen,
             )
             length, record_format = plan.rows[0].start + plan.rows[0].count, plan.spec.format
             shape = len(plan.rows), plan.spec.heads, length
-            outputs = [((*shape, side.dim), record_format.dtype) for side in record_format.sides]
+            outputs: list[tuple[Sequence[int], mx.Dtype]] = [
+                ((*shape, side.dim), record_format.dtype) for side in record_format.sides
+            ]
+            outputs += [(shape, mx.uint32)] * screen
             groups = _ceil(length, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
             # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
             launch = Launch(
                 kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64)
             )
-            prepared = plan.prepared["gather"] = (
+            prepared = plan.prepared[key] = (
                 launch,
                 self._upload(region, plan, "gather", _plan_fields(plan)),
             )
-        inputs = [prepared[1]]
+        inputs = [prepared[1], *new]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        keys, values = prepared[0].run(inputs, (region.allocation,))
-        return keys, values
+        return Seen(*prepared[0].run(inputs, (region.allocation,)))
+
+    def start(self, output: mx.array) -> None:
+        mx.async_eval(output)
 
     def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
         return n_queries <= MAX_FUSED_QUERIES and all(

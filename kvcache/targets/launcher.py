@@ -1,7 +1,7 @@
 """Compile kernels once, and launch them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, cast
 
 import mlx.core as mx
@@ -33,8 +33,12 @@ def build_kernel(
     return cast(Kernel, kernel)
 
 
-def new_ticket() -> mx.array:
-    return mx.zeros((LEAST_DEVICE_SIZE,), mx.uint32)
+@cache
+def first_ticket() -> mx.array:
+    """What an allocation holds before its first launch."""
+    ticket = mx.zeros((LEAST_DEVICE_SIZE,), mx.uint32)
+    mx.eval(ticket)
+    return ticket
 
 
 @lru_cache(maxsize=4)

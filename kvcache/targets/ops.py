@@ -11,7 +11,8 @@ import numpy as np
 
 from ..formats import Format
 from ..plan import PAGE_TOKENS, Plan, RowPlan, Run, ring_runs
-from .base import MAX_BACKLOG, Allocation, Region, Target, backlog_of
+from ..positions import Retention
+from .base import MAX_BACKLOG, Allocation, Region, Seen, Target, backlog_of
 
 
 def _strips(allocation: Allocation, record_format: Format) -> mx.array:
@@ -50,6 +51,15 @@ def _blocks(plan: Plan) -> list[tuple[int, int]]:
 
 def _join(arrays: list[mx.array], axis: int) -> mx.array:
     return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays, axis=axis)
+
+
+def _screened(keys: mx.array, values: mx.array, retention: Retention) -> Seen:
+    # Zero times a finite number is the only zero.
+    unsound = ((keys * 0).sum(-1) + (values * 0).sum(-1)) != 0
+    tokens = mx.arange(keys.shape[2], dtype=mx.uint32)
+    reach = mx.where(tokens < retention.keep, keys.shape[2], tokens + retention.span)
+    keys, values = (mx.where(unsound[..., None], 0, x) for x in (keys, values))
+    return Seen(keys, values, unsound * reach)
 
 
 class OpsTarget(Target):
@@ -94,13 +104,26 @@ class OpsTarget(Target):
                     done += length
         self._replace(region.allocation, buffer, backlog_of(keys.shape[2]))
 
-    def gather(self, region: Region, plan: Plan) -> tuple[mx.array, mx.array]:
+    def gather(
+        self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
+    ) -> Seen:
+        record_format, first = plan.spec.format, plan.rows[0]
+        parts: list[Sequence[mx.array]] = []
+        length = first.start + (0 if new else first.count)
+        if length:
+            parts.append(record_format.decode(self._records(region, plan, length)))
+        if new:
+            quantized = record_format.quantized
+            parts.append(record_format.decode(record_format.encode(*new)) if quantized else new)
+        keys, values = (_join(list(side), 2) for side in zip(*parts, strict=True))
+        return _screened(keys, values, plan.spec.retention) if screen else Seen(keys, values)
+
+    def _records(self, region: Region, plan: Plan, length: int) -> mx.array:
         heads, keep = plan.spec.heads, plan.spec.retention.keep
         buffer = _strips(region.allocation, plan.spec.format)
         blocks = []
         for low, high in _blocks(plan):
             row = plan.rows[low]
-            length = row.start + row.count
             if plan.table is not None:
                 blocks.append(buffer[_page_index(region, plan, row, 0, length)])
             else:
@@ -111,7 +134,7 @@ class OpsTarget(Target):
         if plan.table is not None:
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
-        return plan.spec.format.decode(mx.unflatten(records, 0, (len(plan.rows), heads)))
+        return mx.unflatten(records, 0, (len(plan.rows), heads))
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.

@@ -64,7 +64,7 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
         runner.append(region, plan(0, n_tokens), keys, values)
         return region
 
-    wanted = OpsTarget().gather(filled(OpsTarget(), n_old + 2), plan(0, n_old + 2))
+    wanted = OpsTarget().gather(filled(OpsTarget(), n_old + 2), plan(0, n_old + 2))[:2]
     exact = 0.05 if record_format.quantized else 0.0
     fused = target.fuses(spec, 1)
     region = filled(target, n_old if fused else n_old + 2)
@@ -84,8 +84,13 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
     moved = Region.paged(target.allocate(strips, slots, record_format), 0, 0)
     whole = Run(0, 0, slots)
     target.transfer(region.allocation, moved.allocation, [(whole, whole)], strips, record_format)
-    for what, source in (("a stored row", region), ("a transferred row", moved)):
-        for got, array in zip(target.gather(source, plan(0, n_old + 2)), wanted, strict=True):
+    last = keys[:, :, -1:], values[:, :, -1:]
+    for what, seen in (
+        ("a stored row", target.gather(region, plan(0, n_old + 2))),
+        ("a transferred row", target.gather(moved, plan(0, n_old + 2))),
+        ("a screened row", target.gather(region, plan(n_old + 1, 1), last, screen=True)),
+    ):
+        for got, array in zip(seen[:2], wanted, strict=True):
             expect(what, got, array, exact)
 
 

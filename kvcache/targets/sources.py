@@ -15,7 +15,7 @@ FOLDER = next(
 _BODY = "KERNEL_BODY {"
 _CUDA_STAND_INS = {"tile.h": "cuda_tile.h"}
 _INCLUDE = re.compile(r'#include "(.+)"')
-_CONDITION = re.compile(r"#if (KV_\w+)")
+_CONDITION = re.compile(r"#if (!?)(KV_\w+)")
 
 
 @cache
@@ -37,7 +37,7 @@ def _expand(name: str, defines: Mapping[str, object], cuda: bool, seen: set[str]
     branches: list[bool | None] = []  # None for a condition that is left to the compiler
     for line in _lines(name):
         if condition := _CONDITION.fullmatch(line):
-            branches.append(bool(defines.get(condition[1])))
+            branches.append(bool(defines.get(condition[2])) != bool(condition[1]))
             continue
         if line.startswith("#if"):
             branches.append(None)
