@@ -22,7 +22,7 @@ SUITES = {
     "attention": 11,
     "quantized": 12,
     "model": 12,
-    "pool": 10,
+    "pool": 11,
     "torch": 5,
     "quantized_peer": 2,
 }

@@ -55,6 +55,8 @@ class Call:
         dtype = spec.format.dtype
         self.casts = any(x is not None and x.dtype != dtype for x in (queries, keys, values))
         self.scoring = _scoring(spec, scale, softcap)
+        self.lasting: dict[Any, Any] = {}
+        """Shared by the plans of this call at every position."""
 
     def _check(self, layer: int, queries: Any, keys: Any, values: Any) -> int:
         n_rows, heads, record_format = self.n_rows, self.spec.heads, self.spec.format

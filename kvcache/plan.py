@@ -52,6 +52,8 @@ class Plan:
     """On a pool: the pages of each row, [rows, columns, lanes]."""
     prepared: dict[Any, Any] = field(default_factory=dict)
     """What the first layer worked out from this plan, kept for the others."""
+    lasting: dict[Any, Any] = field(default_factory=dict)
+    """The same for later steps, for as long as the calls have the same shapes and lengths."""
 
 
 def ring_runs(first: int, stop: int, keep: int, phase: int, slots: int) -> list[tuple[int, int]]:

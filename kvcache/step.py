@@ -22,6 +22,9 @@ class Step:
     def __init__(self, store: Store, kind: int, before: Progress, call: Call) -> None:
         self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
         self.n_tokens, self.counts = call.n_tokens, call.counts
+        self._call = call
+        self._write_plan: Plan | None = None
+        self._fused_plan: Plan | None = None
         self._shared: dict[object, mx.array] = {}
         self.casts, self.scoring = call.casts, call.scoring
         self.is_long = call.n_tokens > MAX_FUSED_QUERIES
@@ -59,15 +62,14 @@ class Step:
                     f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
                 )
 
-    @cached_property
-    def _write_plan(self) -> Plan:
-        return self.store.plan(self.kind, self.starts, self.counts, writing=True)
-
-    @cached_property
-    def _full_plan(self) -> Plan:
-        return self.store.plan(self.kind, self.starts, self.counts)
+    def _plan(self, writing: bool) -> Plan:
+        plan = self.store.plan(self.kind, self.starts, self.counts, writing)
+        plan.lasting = self._call.lasting
+        return plan
 
     def write(self, region: Region, keys: mx.array, values: mx.array) -> None:
+        if self._write_plan is None:
+            self._write_plan = self._plan(writing=True)
         self.store.target.append(region, self._write_plan, keys, values)
 
     @property
@@ -87,7 +89,7 @@ class Step:
     @cached_property
     def _blocks(self) -> list[tuple[slice, int, Plan]]:
         """The ranges of rows that are alike, each with its count and its plan for gathering."""
-        plan, blocks, first = self._full_plan, [], 0
+        plan, blocks, first = self._plan(writing=False), [], 0
         for (_, count), members in groupby((row.start, row.count) for row in plan.rows):
             rows = slice(first, first := first + len(list(members)))
             blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
@@ -133,8 +135,10 @@ class Step:
         sinks: mx.array | None,
     ) -> mx.array:
         if self.fused:
+            if self._fused_plan is None:
+                self._fused_plan = self._plan(writing=False)
             return self.store.target.attend(
-                region, self._full_plan, self.scoring, queries, keys, values, sinks
+                region, self._fused_plan, self.scoring, queries, keys, values, sinks
             )
         shape, out = (*queries.shape[:3], self.spec.format.value_dim), None
         for rows, seen in self.extend(region, keys, values, own_use=True):

@@ -59,12 +59,16 @@ def _plan_fields(
 ) -> list[int]:
     """The plan as metal_src/placement.h reads it."""
     retention, rows = plan.spec.retention, plan.rows
-    floats = struct.pack("2f", scoring.scale, scoring.softcap or 0) if scoring else bytes(8)
     fields = [retention.keep, retention.span, plan.spec.heads, plan.strips_per_page, len(rows)]
-    fields += (*struct.unpack("2i", floats), split_tokens)
+    if scoring is None:
+        fields += (0, 0, 0)
+        for row in rows:
+            fields += (*row, 0, 0)
+        return fields
+    fields += struct.unpack("2i", struct.pack("2f", scoring.scale, scoring.softcap or 0))
+    fields.append(split_tokens)
     owners: list[int] = []
-    for i, row in enumerate(rows):
-        n_splits = splits[i] if splits else 1
+    for i, (row, n_splits) in enumerate(zip(rows, splits, strict=True)):
         fields += (*row, len(owners), n_splits)
         owners += [i] * n_splits
     return fields + owners
@@ -140,19 +144,22 @@ class KernelTarget(Target):
         assert allocation.whole is not None
         return allocation.whole.view(record_format.record_dtype)
 
+    def _append_launch(self, plan: Plan, longest: int) -> Launch:
+        kernel = self._layer_kernel(
+            "append", plan, ["keys", "values"], [], simdgroups=_ROW_SIMDGROUPS
+        )
+        groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
+        return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
+
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         prepared = plan.prepared.get("append")
         if prepared is None:
-            kernel = self._layer_kernel(
-                "append", plan, ["keys", "values"], [], simdgroups=_ROW_SIMDGROUPS
-            )
-            longest = max([row.count for row in plan.rows])
-            groups = _ceil(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
-            launch = Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
-            prepared = plan.prepared["append"] = (
-                launch,
-                self._upload(region, plan, "append", _plan_fields(plan)),
-            )
+            launch = plan.lasting.get("append")
+            if launch is None:
+                longest = max(row.count for row in plan.rows)
+                launch = plan.lasting["append"] = self._append_launch(plan, longest)
+            plan_array = self._upload(region, plan, "append", _plan_fields(plan))
+            prepared = plan.prepared["append"] = launch, plan_array
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
@@ -239,28 +246,48 @@ class KernelTarget(Target):
         sinks: mx.array | None,
     ) -> tuple[Launch, Launch | None, mx.array]:
         n_rows, n_heads, n_queries, _ = shape
-        spec, simdgroups = plan.spec, self.tuning.simdgroups
-        per_split = spec.heads * _ceil(n_heads // spec.heads * n_queries, 8)
+        per_split = plan.spec.heads * _ceil(n_heads // plan.spec.heads * n_queries, 8)
         history = [row.start if row.count else 0 for row in plan.rows]
         split_tokens, splits = tuning.split_history(self.tuning, history, per_split)
         if sum(splits) > MAX_ROWS:
             split_tokens, splits = max(history), [1] * n_rows
-        n_splits, dim = sum(splits), spec.format.value_dim
+        sizes = (
+            per_split,
+            sum(splits),
+            self.tuning.simdgroups,
+            sinks is not None and _element(sinks.dtype),
+        )
+        known, launches = plan.lasting.get("attend", (None, None))
+        if known != sizes:
+            launches = self._attend_launches(plan, shape, append, *sizes)
+            plan.lasting["attend"] = sizes, launches
+        fields = _plan_fields(plan, scoring, split_tokens, splits)
+        attend, merge = launches
+        return attend, merge, self._upload(region, plan, "attend" if append else "reuse", fields)
+
+    def _attend_launches(
+        self,
+        plan: Plan,
+        shape: Sequence[int],
+        append: bool,
+        per_split: int,
+        n_splits: int,
+        simdgroups: int,
+        sinks: str | bool,
+    ) -> tuple[Launch, Launch | None]:
+        n_rows, n_heads, n_queries, _ = shape
+        dim, dtype = plan.spec.format.value_dim, plan.spec.format.dtype
         kernel = self._layer_kernel(
             "attend",
             plan,
-            [
-                "queries",
-                *(["keys", "values"] if append else []),
-                *([] if sinks is None else ["sinks"]),
-            ],
+            ["queries", *["keys", "values"] * append, *["sinks"] * bool(sinks)],
             ["out"],
             simdgroups=simdgroups,
             append=append,
-            sinks=sinks is not None and _element(sinks.dtype),
+            sinks=sinks,
             split=n_splits > n_rows,
         )
-        result = [((n_rows, n_heads, n_queries, dim), spec.format.dtype)]
+        result = [((n_rows, n_heads, n_queries, dim), dtype)]
         merge, outputs = None, result
         if n_splits > n_rows:
             outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
@@ -270,13 +297,11 @@ class KernelTarget(Target):
                 ["out"],
                 dim=dim,
                 simdgroups=_MERGE_SIMDGROUPS,
-                element=_element(spec.format.dtype),
+                element=_element(dtype),
             )
             groups = n_heads * n_queries, n_rows, 1
             merge = Launch(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
-        attend = Launch(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1)
-        fields = _plan_fields(plan, scoring, split_tokens, splits)
-        return attend, merge, self._upload(region, plan, "attend" if append else "reuse", fields)
+        return Launch(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1), merge
 
     def _copying_kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], word: int, **defines: object

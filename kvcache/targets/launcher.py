@@ -7,7 +7,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from .base import MAX_BACKLOG, Allocation
-from .sources import assemble
+from .sources import as_include, assemble
 
 Kernel = Callable[..., list[mx.array]]
 
@@ -26,6 +26,7 @@ def build_kernel(
 ) -> Kernel:
     """`contiguous` lets MLX copy strided inputs. A copy of storage would swallow the write."""
     header, body = assemble(name, defines, cuda)
+    header = as_include(header) if cuda else header
     make = mx.fast.cuda_kernel if cuda else mx.fast.metal_kernel
     kernel = make(
         f"kvcache_{name}", inputs, outputs, body, header, ensure_row_contiguous=contiguous

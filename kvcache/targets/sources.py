@@ -1,6 +1,8 @@
 """Turn the files in metal_src/ into the header and body that MLX wants."""
 
+import hashlib
 import re
+import tempfile
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -27,7 +29,7 @@ def _lines(name: str) -> list[str]:
 def _expand(name: str, defines: Mapping[str, object], cuda: bool, seen: set[str]) -> list[str]:
     """A file with its includes pasted in and its `#if KV_...` branches chosen.
 
-    MLX copies and hashes a kernel's whole text at every launch, so what is left out is time saved.
+    MLX copies a kernel's whole text at every launch, so what is left out is time saved.
     """
     name = _CUDA_STAND_INS.get(name, name) if cuda else name
     if name in seen:
@@ -63,3 +65,21 @@ def assemble(kernel: str, defines: Mapping[str, object], cuda: bool) -> tuple[st
     lines += _expand(f"{kernel}.metal", defines, cuda, seen)
     opening = lines.index(_BODY)
     return "\n".join(lines[:opening]) + "\n", "\n".join(lines[opening + 1 : -1])
+
+
+@cache
+def _scratch() -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(prefix="kvcache-", ignore_cleanup_errors=True)
+
+
+def as_include(header: str) -> str:
+    """A short stand-in for `header`, for CUDA's compiler, which can read it from a private file."""
+    try:
+        path = Path(_scratch().name, f"{hashlib.sha256(header.encode()).hexdigest()[:32]}.h")
+        if not re.fullmatch(r"[\w/.-]+", str(path), re.ASCII):
+            return header
+        if not path.exists():
+            path.write_text(header, encoding="utf-8")
+    except OSError:
+        return header
+    return f'#include "{path}"\n'
