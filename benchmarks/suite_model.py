@@ -55,12 +55,13 @@ def _one_row(ours: Any, peer: Any, n_tokens: int) -> Iterator[Result]:
     name = f"Model step, {size_name(n_tokens)}"
     yield Result(name, *map(statistics.median, times), "ms", 1)
 
-    # In one go, so that no step is left out.
+    # In one go, so that no step is left out. What the cache causes comes at the same step in every
+    # run, and what the host causes does not.
     del decoders, decoder
-    clean()
-    steps = _intervals(_decoder(ours, n_tokens), _STEPS)
-    worst, details = max(steps), {"worst_at": steps.index(max(steps))}
-    median = statistics.median(steps)
+    runs = [clean() or _intervals(_decoder(ours, n_tokens), _STEPS) for _ in range(3)]
+    steps = list(map(statistics.median, zip(*runs, strict=True)))
+    worst, median = max(steps), statistics.median(steps)
+    details = {"worst_at": steps.index(worst), "worst_of_any_run_ms": max(map(max, runs))}
     yield Result(f"{name}, worst", worst, median, "ms", 0.5, "median over worst", details)
 
 

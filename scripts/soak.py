@@ -1,6 +1,6 @@
 """Many mixed operations on a contiguous and a pooled cache, checked bit for bit, in flat memory.
 
-    python scripts/soak.py [--operations 1000000] [--streams 2]
+    python scripts/soak.py [--operations 1000000] [--streams 2] [--bits 4]
 
 Results are collected lazily and compared now and then, so that the device is kept busy and a launch
 that overtakes another has the chance to show.
@@ -11,11 +11,13 @@ import gc
 import random
 import sys
 import time
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
 
-from kvcache import KVCache, Pool
+from kvcache import KVCache, Pool, targets
+from kvcache.targets.kernels import KernelTarget
 
 WINDOWS, KEEP, DIM, LONGEST = [None, 24] * 8, 2, 64, 300
 SHAPE = {
@@ -37,12 +39,16 @@ def seen(tokens: list[int], window: int | None) -> list[int]:
 class Soak:
     """A token's key in layer l is row `token + l` of a bank, and its value is the next row."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, bits: int | None) -> None:
         self.random = random.Random(seed)
         bank = mx.random.normal((1, 1, BANK + 64, DIM), mx.bfloat16, key=mx.random.key(seed))
         self.bank, self.rows = bank, np.array(bank[0, 0].astype(mx.float32))
-        self.pool = Pool(**SHAPE, max_bytes="8 MiB")
-        caches = KVCache(**SHAPE, capacity=LONGEST + 64, reserve=8), self.pool.open()[0]
+        options = {"key_bits": bits, "value_bits": bits}
+        plain = KVCache(n_layers=1, n_kv_heads=1, head_dim=DIM, target="ops", **options)
+        plain.append(0, bank, bank)
+        self.keys, self.values = (np.array(x[0, 0].astype(mx.float32)) for x in plain.read(0))
+        self.pool = Pool(**SHAPE, **options, max_bytes="8 MiB")
+        caches = KVCache(**SHAPE, **options, capacity=LONGEST + 64, reserve=8), self.pool.open()[0]
         self.sequences: list[tuple[KVCache, list[int]]] = [(cache, []) for cache in caches]
         self.got: list[mx.array] = []
         self.wanted: list[np.ndarray] = []
@@ -60,16 +66,16 @@ class Soak:
         tokens += range(first, first + n)
         pieces = [self.bank[:, :, first + i : first + i + n] for i in range(len(WINDOWS) + 1)]
         for layer in range(len(WINDOWS)):
-            if not attending or n > 8:
+            if not attending:
                 cache.append(layer, pieces[layer], pieces[layer + 1])
                 continue
             out = cache.attend(layer, pieces[0], pieces[layer], pieces[layer + 1])
             if layer == watched:
                 visible = np.array(seen(tokens, WINDOWS[layer])) + layer
-                scores = self.rows[visible] @ self.rows[tokens[-1]] / DIM**0.5
+                scores = self.keys[visible] @ self.rows[tokens[-1]] / DIM**0.5
                 weights = np.exp(scores - scores.max())
                 self.expect(
-                    out[:, :, -1], (weights / weights.sum() @ self.rows[visible + 1])[None], 0.05
+                    out[:, :, -1], (weights / weights.sum() @ self.values[visible + 1])[None], 0.05
                 )
         self.n_operations += len(WINDOWS)
 
@@ -90,8 +96,9 @@ class Soak:
         elif choice < 0.8:
             layer = self.random.randrange(len(WINDOWS))
             visible = np.array(seen(tokens, WINDOWS[layer])) + layer
-            for side, array in enumerate(cache.read(layer)):
-                self.expect(array, self.rows[visible + side])
+            keys, values = cache.read(layer)
+            self.expect(keys, self.keys[visible])
+            self.expect(values, self.values[visible + 1])
         elif choice < 0.99:
             n = self.random.randint(0, min(cache.trimmable[0], 9))
             cache.trim(n)
@@ -114,9 +121,10 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--operations", type=int, default=1_000_000)
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bits", type=int, choices=[8, 4])
     args = parser.parse_args(argv)
     streams = [mx.new_stream(mx.default_device()) for _ in range(args.streams)]
-    soak, memory, start = Soak(args.seed), [], time.perf_counter()
+    soak, memory, start = Soak(args.seed, args.bits), [], time.perf_counter()
     while soak.n_operations < args.operations:
         while len(soak.got) < 200:
             with mx.stream(soak.random.choice(streams)):
@@ -138,4 +146,6 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    if isinstance(runner := targets.resolve(None), KernelTarget):  # Longer rows go in splits.
+        runner.tuning = replace(runner.tuning, whole_row=128, least_split=64)
     sys.exit(main())
