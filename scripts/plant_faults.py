@@ -13,8 +13,9 @@ FAULTS = [
     ("metal_src/placement.h", "slot - (slots - keep)", "slot - slots", "state_machine"),
     ("metal_src/append.metal", "fields[kv::COUNT] || skipped", "fields[kv::COUNT]", "cache"),
     ("metal_src/attend.metal", "position - seen >= span", "position - seen > span", "attention"),
-    ("metal_src/sweep.h", "min(token, history.end - 1)", "token", "attention"),
+    ("metal_src/history.h", "min(token, history.end - 1)", "token", "attention"),
     ("metal_src/merge.metal", "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "attention"),
+    ("metal_src/gather.metal", "token < plan[kv::KEEP]", "token < 0", "attention"),
     ("metal_src/quantize.h", "+ 0xffffu) >> 16", "+ 0x8000u) >> 16", "quantized"),
     (
         "kvcache/targets/launcher.py",
@@ -26,6 +27,7 @@ FAULTS = [
     ("kvcache/positions.py", "keep < target < floor", "keep < target < floor - 1", "cache"),
     ("kvcache/paging/blocks.py", " or self.claims.item(block) > 0", "", "pool_machine"),
     ("kvcache/paging/chain.py", "self.allocator.unpin(_real(passed))", "pass", "pool"),
+    ("kvcache/paging/chain.py", "first_pinned = stem.length", "pass", "pool_machine"),
     ("kvcache/paging/prefixes.py", "n_tokens += shared", "n_tokens += len(wanted)", "pool"),
 ]
 

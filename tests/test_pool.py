@@ -224,3 +224,18 @@ def test_one_thread_may_pause_in_mid_step_while_another_works(target):
     thread.join()
     cache.append(1, numbered([5]), -numbered([5]))
     assert finished == [0] and held(cache, 0) == held(cache, 1) == [5]
+
+
+def test_forks_share_their_full_pages_until_one_goes_back_into_them(target):
+    pool = new_pool()
+    parent = feed(pool.open()[0], range(100))
+    first, second = parent.fork(), parent.fork()
+    # Only the part-filled page was counted again, which is why length does not matter.
+    assert sorted(filter(None, pool._arenas.blocks.pins.tolist())) == [1] * 6 + [3]
+    first.trim(70)
+    feed(first, [200])
+    assert pages(pool) == (8, 0)
+    del parent
+    assert held(second) == list(range(100))
+    del second
+    assert held(first) == [*range(30), 200] and pages(pool) == (2, 0)

@@ -94,6 +94,6 @@ def test_kernels_are_built_once(kernels):
     def run(n):
         x = mx.ones((n,))
         mx.eval(copy(x), saxpy(n, x, x), kv_cache_copy(x, x, n, 1, n, n, True))
-        return set(targets.untested(None)._kernels)
+        return set(targets.untested(None)._variants._kernels)
 
     assert run(10) == run(11) == run(5000)

@@ -1,12 +1,16 @@
 """The self-test, its fallback, and `python -m kvcache check`."""
 
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
 import mlx.core as mx
 import pytest
 from support import feed, held, new_cache
 
 from kvcache import KVCacheError, targets
 from kvcache.__main__ import main
-from kvcache.targets import launcher, selftest
+from kvcache.targets import launcher, selftest, sources, tuning
 from kvcache.targets.kernels import KernelTarget
 
 
@@ -99,3 +103,22 @@ def test_an_append_is_one_launch_on_the_callers_own_arrays(emulated, monkeypatch
     monkeypatch.setattr(emulated.Kernel, "__call__", watching)
     cache.append(0, keys, values)
     assert seen == [(False, True, True)]
+
+
+@pytest.mark.parametrize("folder", ["plain", 'a"quote', "missing/too"])
+def test_a_header_goes_by_file_only_where_that_is_safe(tmp_path, monkeypatch, folder):
+    if folder != "missing/too":
+        (tmp_path / folder).mkdir()
+    monkeypatch.setattr(sources, "_scratch", lambda: SimpleNamespace(name=tmp_path / folder))
+    for header in ("int a;", "int b;"):
+        text = sources.as_include(header)
+        if folder == "plain":
+            text = Path(re.fullmatch(r'#include "(.+)"\n', text)[1]).read_text()
+        assert text == header
+
+
+@pytest.mark.parametrize("lengths", [[5000], [512 * i for i in range(17)], [9000] * 5, [700] * 99])
+def test_splits_cover_each_row_and_fill_the_gpu_once(lengths):
+    size, splits = tuning.split_history(tuning.CUDA, lengths, per_split=8)
+    assert splits == [max(1, -(-n // size)) for n in lengths]
+    assert 36 <= sum(splits) <= max(48, len(lengths))

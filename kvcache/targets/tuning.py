@@ -36,5 +36,10 @@ def split_history(tuning: Tuning, lengths: Sequence[int], per_split: int) -> tup
     size = max(tuning.least_split, -(-sum(lengths) // wanted))
     if max(lengths) <= tuning.whole_row:
         size = max(size, tuning.whole_row)
-    size = -(-size // 16) * 16
-    return size, [max(1, -(-length // size)) for length in lengths]
+    while True:
+        size = -(-size // 16) * 16
+        splits = [max(1, -(-length // size)) for length in lengths]
+        # Every row rounds up, and a few threadgroups too many would run after all the others.
+        if sum(splits) <= wanted or 2 * len(lengths) > wanted:
+            return size, splits
+        size += size // 16

@@ -1,18 +1,45 @@
-"""Get a step's plan onto a CUDA device without a host write.
+"""Get a step's plan onto the device, on CUDA without a host write.
 
-MLX puts arrays made on the host in managed memory, and each new one costs a page fault on both
-sides: 150 to 350 microseconds on an H200, more than the rest of a step's appends together. But
+There MLX puts arrays made on the host in managed memory, and each new one costs a page fault on
+both sides: 150 to 350 microseconds on an H200, more than the rest of a step's appends together. But
 from one step to the next a plan changes by the same few differences. So those stay on the device,
 and a new plan is the last one plus a difference.
 """
 
 import operator
+import struct
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
+from ..plan import Plan
+
+if TYPE_CHECKING:
+    from .base import Scoring
+
 _FIXED_FIELDS = 7  # up to the scale and the softcap, whose bits must not be subtracted
+
+
+def fields_of(
+    plan: Plan, scoring: "Scoring | None" = None, split_tokens: int = 0, splits: Sequence[int] = ()
+) -> list[int]:
+    """The plan as metal_src/placement.h reads it."""
+    retention, rows = plan.spec.retention, plan.rows
+    fields = [retention.keep, retention.span, plan.spec.heads, plan.strips_per_page, len(rows)]
+    if scoring is None:
+        fields += (0, 0, 0)
+        for row in rows:
+            fields += (*row, 0, 0)
+        return fields
+    fields += struct.unpack("2i", struct.pack("2f", scoring.scale, scoring.softcap or 0))
+    fields.append(split_tokens)
+    owners: list[int] = []
+    for i, (row, n_splits) in enumerate(zip(rows, splits, strict=True)):
+        fields += (*row, len(owners), n_splits)
+        owners += [i] * n_splits
+    return fields + owners
 
 
 def resident(made_on_host: mx.array) -> mx.array:

@@ -1,0 +1,149 @@
+"""Each kernel's variants: their defines, their inputs and outputs, and their grids."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..formats import Format, dtype_name
+from ..plan import PAGE_TOKENS, Plan
+from .base import backlog_of
+from .launcher import Kernel, Launch, build_kernel
+
+STORAGE = ("storage", "ticket")
+_PAGES = ("table", "layer_lane")
+_ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
+_ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
+_MERGE_SIMDGROUPS = 8
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def element_type(dtype: mx.Dtype) -> str:
+    return _ELEMENTS[dtype_name(dtype)]
+
+
+def _format_defines(record_format: Format) -> dict[str, object]:
+    keys, values = (
+        f"{side.dim}, {side.bits or 0}, {side.group}, {side.data.start}, {side.scales.start}"
+        for side in record_format.sides
+    )
+    return {
+        "KV_ELEMENT": element_type(record_format.dtype),
+        "KV_LARGEST": f"{mx.finfo(record_format.dtype).max!r}f",
+        "KV_RECORD": record_format.record_bytes,
+        "KV_KEYS": keys,
+        "KV_VALUES": values,
+        "KV_QUANTIZED": record_format.quantized,
+    }
+
+
+class Variants:
+    def __init__(self, cuda: bool) -> None:
+        self._cuda = cuda
+        self._kernels: dict[Any, Kernel] = {}
+
+    def kernel(
+        self,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        record_format: Format | None = None,
+        contiguous: bool = False,
+        **defines: object,
+    ) -> Kernel:
+        # The defines must tell apart every dtype that a kernel meets. On CUDA, MLX 0.32.5 reuses
+        # the code compiled for one set of dtypes when the same text is launched with another.
+        key = name, record_format, *defines.values()
+        kernel = self._kernels.get(key)
+        if kernel is None:
+            defines = {f"KV_{macro.upper()}": value for macro, value in defines.items()}
+            if record_format is not None:
+                defines |= _format_defines(record_format)
+            kernel = build_kernel(self._cuda, name, defines, inputs, outputs, contiguous)
+            self._kernels[key] = kernel
+        return kernel
+
+    def _layer_kernel(
+        self, name: str, plan: Plan, inputs: list[str], outputs: list[str], **defines: object
+    ) -> Kernel:
+        paged = plan.table is not None
+        return self.kernel(
+            name,
+            ["plan", *inputs, *(_PAGES if paged else ()), *STORAGE],
+            ["next_ticket", *outputs],
+            plan.spec.format,
+            False,
+            paged=paged,
+            page_tokens=PAGE_TOKENS,
+            **defines,
+        )
+
+    def append(self, plan: Plan) -> Launch:
+        longest = max(row.count for row in plan.rows)
+        kernel = self._layer_kernel(
+            "append", plan, ["keys", "values"], [], simdgroups=_ROW_SIMDGROUPS
+        )
+        groups = ceil_div(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
+        return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
+
+    def gather(self, plan: Plan, new: bool, screen: bool) -> Launch:
+        kernel = self._layer_kernel(
+            "gather",
+            plan,
+            ["keys", "values"] if new else [],
+            ["seen_keys", "seen_values", *["spoils_below"] * screen],
+            simdgroups=_ROW_SIMDGROUPS,
+            new=new,
+            screen=screen,
+        )
+        length, record_format = plan.rows[0].start + plan.rows[0].count, plan.spec.format
+        shape = len(plan.rows), plan.spec.heads, length
+        outputs: list[tuple[Sequence[int], mx.Dtype]] = [
+            ((*shape, side.dim), record_format.dtype) for side in record_format.sides
+        ]
+        outputs += [(shape, mx.uint32)] * screen
+        groups = ceil_div(length, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
+        # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
+        return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64))
+
+    def attend(
+        self,
+        plan: Plan,
+        shape: Sequence[int],
+        append: bool,
+        per_split: int,
+        n_splits: int,
+        simdgroups: int,
+        sinks: str | bool,
+    ) -> tuple[Launch, Launch | None]:
+        """The attention launch, and the one that merges its splits, if there are any."""
+        n_rows, n_heads, n_queries, _ = shape
+        dim, dtype = plan.spec.format.value_dim, plan.spec.format.dtype
+        kernel = self._layer_kernel(
+            "attend",
+            plan,
+            ["queries", *["keys", "values"] * append, *["sinks"] * bool(sinks)],
+            ["out"],
+            simdgroups=simdgroups,
+            append=append,
+            sinks=sinks,
+            split=n_splits > n_rows,
+        )
+        result = [((n_rows, n_heads, n_queries, dim), dtype)]
+        merge, outputs = None, result
+        if n_splits > n_rows:
+            outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
+            merger = self.kernel(
+                "merge",
+                ["plan", "partials"],
+                ["out"],
+                dim=dim,
+                simdgroups=_MERGE_SIMDGROUPS,
+                element=element_type(dtype),
+            )
+            groups = n_heads * n_queries, n_rows, 1
+            merge = Launch(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
+        return Launch(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1), merge
