@@ -21,7 +21,7 @@ SUITES = {
     "append": 10,
     "attention": 11,
     "quantized": 12,
-    "model": 12,
+    "model": 13,
     "pool": 11,
     "torch": 5,
     "quantized_peer": 2,

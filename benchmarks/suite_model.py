@@ -17,10 +17,10 @@ _STEPS, _TURNS = 140, 20
 _LEAD = 70  # Decoding starts this far below a round length, so that both caches grow on the way.
 
 
-def _models(**options: Any) -> tuple[Any, Any]:
-    ours = llama.model()
+def _models(sliding: int | None = None, **options: Any) -> tuple[Any, Any]:
+    ours = llama.model(sliding)
     kvcache.lm.attach(ours, **options)
-    return ours, llama.model()
+    return ours, llama.model(sliding)
 
 
 def _filled(model: Any, n_tokens: int) -> list[Any]:
@@ -100,10 +100,11 @@ def run() -> Iterator[Result]:
     if llama.fits(len(RAGGED) * max(RAGGED)):
         yield Result("Model step, 16 rows of 512 to 8,192", _batch(ours), _batch(peer), "ms", 3)
 
-    clean()
-    prefills = (lambda m=model: _prefill(m, 8 * K) and None for model in (ours, peer))
-    times = [time * 1e3 for time in seconds(*prefills, n=3)]
-    yield Result("Model prefill, 8K in chunks of 2K", *times, "ms", 0.95)
+    for name, models in (("Model", (ours, peer)), ("Sliding model", _models(sliding=K))):
+        clean()
+        prefills = (lambda m=model: _prefill(m, 8 * K) and None for model in models)
+        times = [time * 1e3 for time in seconds(*prefills, n=3)]
+        yield Result(f"{name} prefill, 8K in chunks of 2K", *times, "ms", 0.95)
 
     if llama.fits(32 * K):
         full_peak, full_storage = _peak_and_storage()

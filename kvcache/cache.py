@@ -252,9 +252,8 @@ class KVCache:
         if not ledger.ahead and (self._hands_over or step.may_trail):
             # With the output, the device gets the whole step at once and can overlap its parts.
             step.store.hand_over([out] if out is not None and self._hands_over else ())
-        elif out is not None and step.is_long and len(ledger.ahead).bit_count() == 1:
-            # After 1, 2, 4... layers of a prefill, so that the device does not wait for the host.
-            step.store.target.start(out)
+        elif out is not None and step.is_heavy:
+            step.store.target.pace(step.running, out)
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.

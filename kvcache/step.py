@@ -15,6 +15,8 @@ from .positions import MAX_FUSED_QUERIES, Progress
 from .store import Store
 from .targets.base import Region, Seen
 
+_HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the host.
+
 
 class Step:
     """Nothing is written until write(), extend() or attend()."""
@@ -28,6 +30,8 @@ class Step:
         self._shared: dict[object, mx.array] = {}
         self.casts, self.scoring = call.casts, call.scoring
         self.is_long = call.n_tokens > MAX_FUSED_QUERIES
+        self.is_heavy = self.is_long and sum(call.counts) >= _HEAVY_TOKENS
+        self.running: list[mx.array] = []
         self.writes = call.has_keys and any(call.counts)
         self.fused = (
             call.has_queries and call.n_tokens > 0 and store.target.fuses(call.spec, call.n_tokens)

@@ -8,6 +8,7 @@ that overtakes another has the chance to show.
 
 import argparse
 import gc
+import os
 import random
 import sys
 import time
@@ -135,7 +136,8 @@ def main(argv: list[str] | None = None) -> int:
             for stream in streams:
                 mx.synchronize(stream)
             memory.append(mx.get_active_memory() - soak.sequences[0][0].nbytes)
-            print(f"{soak.n_operations:,} operations, {soak.n_wrong} wrong rows", file=sys.stderr)
+            so_far = f"{soak.n_wrong} wrong rows, {max(memory) - memory[0]:,} bytes grown"
+            print(f"{soak.n_operations:,} operations, {so_far}", file=sys.stderr)
     growth = max(memory) - memory[0]
     print(
         f"{soak.n_operations:,} operations on {soak.sequences[0][0].target}, {args.streams} "
@@ -146,6 +148,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # On CUDA, cuDNN would compile a plan for every length that a long call meets.
+    os.environ.setdefault("MLX_CUDA_USE_CUDNN_SDPA", "0")
     if isinstance(runner := targets.resolve(None), KernelTarget):  # Longer rows go in splits.
         runner.tuning = replace(runner.tuning, whole_row=128, least_split=64)
     sys.exit(main())

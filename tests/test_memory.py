@@ -65,6 +65,19 @@ def test_growth_takes_at_most_one_layer_extra(target):
     assert mx.get_peak_memory() - others <= cache.nbytes + MIB
 
 
+def test_prefill_holds_the_gathers_of_only_a_few_layers(kernels):
+    n_layers, shape = 24, {"n_kv_heads": 1, "head_dim": 256, "batch_size": 16}
+    cache, x = new_cache(**shape, n_layers=n_layers), mx.ones((16, 1, 16, 256), mx.bfloat16)
+    for _ in range(2):
+        before, out = active_memory(), x
+        mx.reset_peak_memory()
+        for layer in range(n_layers):
+            out = cache.attend(layer, out, x, x)
+        mx.eval(out)
+    one_layer = 5 * x.nbytes  # 32 keys, 32 values and 16 outputs
+    assert mx.get_peak_memory() - before < 10 * one_layer
+
+
 def test_later_growths_take_one_layer_per_step(target):
     cache, sizes = feed(new_cache(n_layers=4, reserve=4), range(100), 4), []
     for i in range(100, 140):

@@ -111,8 +111,11 @@ class Target(ABC):
         """Start the work behind these tickets, so that any thread can take it from there."""
         mx.async_eval(arrays)
 
-    def start(self, output: mx.array) -> None:  # noqa: B027
-        """Let the device begin on this while the host builds what follows."""
+    def pace(self, running: list[mx.array], output: mx.array) -> None:  # noqa: B027
+        """Start a prefill layer, and wait for an earlier one of those in `running`.
+
+        The device then works while the host builds, and only a few layers' gathers exist at once.
+        """
 
     def detach(self, array: mx.array) -> mx.array:
         """Make what gather() returned safe to hold while appends go on."""

@@ -16,6 +16,7 @@ from .variants import STORAGE, Variants, ceil_div, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_FUSED_DIM = 256
+_LAYERS_AHEAD = 2
 _COPY_THREADS = 256
 _COPY_BYTES = 32  # per thread
 
@@ -88,8 +89,11 @@ class KernelTarget(Target):
             inputs += (plan.table, region.on_device)
         return Seen(*prepared[0].run(inputs, (region.allocation,)))
 
-    def start(self, output: mx.array) -> None:
+    def pace(self, running: list[mx.array], output: mx.array) -> None:
         mx.async_eval(output)
+        running.append(output)
+        if len(running) > _LAYERS_AHEAD:
+            mx.eval(running.pop(0))
 
     def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
         return n_queries <= MAX_FUSED_QUERIES and all(
