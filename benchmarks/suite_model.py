@@ -13,7 +13,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import kvcache.lm
 
-_STEPS, _TURNS = 140, 20
+_STEPS, _TURNS, _TURN_STEPS = 140, 24, 5
 _LEAD = 70  # Decoding starts this far below a round length, so that both caches grow on the way.
 
 
@@ -46,32 +46,40 @@ def _decoder(model: Any, n_tokens: int) -> Callable[[], Any]:
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
 
 
+def _in_turns(*decoders: Callable[[], Any]) -> list[float]:
+    """Each decoder's best median, over short turns. A turn's first steps refill the pipeline."""
+    turns = [
+        [statistics.median(_intervals(decoder, _TURN_STEPS, warm_up=3)) for decoder in decoders]
+        for _ in range(_TURNS)
+    ]
+    return list(map(min, *turns))
+
+
 def _one_row(ours: Any, peer: Any, n_tokens: int) -> Iterator[Result]:
     clean()
-    decoders, times = [_decoder(model, n_tokens) for model in (ours, peer)], ([], [])
-    for _ in range(_TURNS):
-        for decoder, own in zip(decoders, times, strict=True):
-            own += _intervals(decoder, _STEPS // _TURNS, warm_up=3)
     name = f"Model step, {size_name(n_tokens)}"
-    yield Result(name, *map(statistics.median, times), "ms", 1)
+    yield Result(name, *_in_turns(_decoder(ours, n_tokens), _decoder(peer, n_tokens)), "ms", 1)
 
     # In one go, so that no step is left out. What the cache causes comes at the same step in every
-    # run, and what the host causes does not.
-    del decoders, decoder
-    runs = [clean() or _intervals(_decoder(ours, n_tokens), _STEPS) for _ in range(3)]
-    steps = list(map(statistics.median, zip(*runs, strict=True)))
+    # run, and what the host causes averages out.
+    runs = [clean() or _intervals(_decoder(ours, n_tokens), _STEPS) for _ in range(4)]
+    steps = list(map(statistics.mean, zip(*runs, strict=True)))
     worst, median = max(steps), statistics.median(steps)
     details = {"worst_at": steps.index(worst), "worst_of_any_run_ms": max(map(max, runs))}
     yield Result(f"{name}, worst", worst, median, "ms", 0.5, "median over worst", details)
 
 
-def _batch(model: Any) -> float:
+def _batch(*models: Any) -> Result:
     clean()
-    generator = BatchGenerator(model, max_tokens=1000, prefill_batch_size=len(RAGGED))
-    generator.insert([[1]] * len(RAGGED), caches=[_filled(model, n) for n in RAGGED])
-    step = statistics.median(_intervals(generator.next_generated, 20))
-    generator.close()
-    return step
+    generators = [
+        BatchGenerator(m, max_tokens=1000, prefill_batch_size=len(RAGGED)) for m in models
+    ]
+    for generator, model in zip(generators, models, strict=True):
+        generator.insert([[1]] * len(RAGGED), caches=[_filled(model, n) for n in RAGGED])
+    times = _in_turns(*(generator.next_generated for generator in generators))
+    for generator in reversed(generators):
+        generator.close()
+    return Result("Model step, 16 rows of 512 to 8,192", *times, "ms", 3)
 
 
 def _prefill(model: Any, n_tokens: int) -> list[Any]:
@@ -97,8 +105,8 @@ def run() -> Iterator[Result]:
     for n in (K, 8 * K, 32 * K, 128 * K):
         if llama.fits(2 * n):
             yield from _one_row(ours, peer, n)
-    if llama.fits(len(RAGGED) * max(RAGGED)):
-        yield Result("Model step, 16 rows of 512 to 8,192", _batch(ours), _batch(peer), "ms", 3)
+    if llama.fits(2 * len(RAGGED) * max(RAGGED)):
+        yield _batch(ours, peer)
 
     for name, models in (("Model", (ours, peer)), ("Sliding model", _models(sliding=K))):
         clean()

@@ -44,10 +44,10 @@ def _pool(n_layers: int, n_tokens: int, heads: int = KV_HEADS) -> Pool:
 
 def _paged_attention(name: str, lengths: Sequence[int]) -> Result:
     n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    pool = _pool(n_layers, sum(lengths) + 256 * len(lengths))
+    pool = _pool(n_layers, sum(lengths) + K * len(lengths))
     cache = fill(pool.open()[0].fork([0] * len(lengths)), n_layers, lengths)
     steps = [our_step(each, n_layers) for each in (cache, our_cache(n_layers, lengths))]
-    paged, unpaged = race(steps, n_layers)
+    paged, unpaged = race(steps, n_layers, rounds=24, n=6)
     return compare(f"Paged attend, {name}", paged, unpaged, 1 / 1.1, meaning="of unpaged")
 
 

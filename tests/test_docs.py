@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import run_snippets
-import soak
 
 from kvcache import cache, pool, standalone
 
@@ -66,6 +65,6 @@ def test_examples(arguments, expected):
     assert re.search(expected, output_of(command))
 
 
-def test_a_short_soak(capsys):
-    assert soak.main(["--operations", "5000", "--streams", "2"]) == 0
-    assert "0 wrong rows" in capsys.readouterr().out
+def test_a_short_soak():
+    command = [sys.executable, ROOT / "scripts/soak.py", "--operations", "5000", "--streams", "2"]
+    assert " 0 wrong rows" in output_of(command)

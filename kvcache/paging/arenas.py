@@ -102,7 +102,8 @@ class Arenas:
             self._threads_seen.add(me)
         # Daemon threads are progress bars and the like, until one of them comes here.
         self._crowded = not self.steps_are_brief and (
-            len(self._threads_seen) > 1 or sum(not t.daemon for t in threading.enumerate()) > 1
+            len(self._threads_seen) > 1
+            or [t.daemon for t in threading.enumerate()].count(False) > 1
         )
         self._lazy_thread = me
 

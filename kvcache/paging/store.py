@@ -1,7 +1,6 @@
 """Paged placement: a cache whose rows are chains of a pool's blocks."""
 
 import weakref
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -144,12 +143,13 @@ class PagedStore(Store):
             return
         with self.arenas.bookkeeping():
             copies, additions, optional = self._needs(starts, counts)
-            self._admit(copies + additions, starts, counts)
-            self._unshare(copies)
-            for kind, row, number in additions:
-                self._add(kind, row, number)
-            for row in {row for _, row, _ in additions}:
-                self.rows[row].update_promise(starts[row] + counts[row])
+            if copies or additions:
+                self._admit(copies + additions, starts, counts)
+                self._unshare(copies)
+                for kind, row, number in additions:
+                    self._add(kind, row, number)
+                for row in {row for _, row, _ in additions}:
+                    self.rows[row].update_promise(starts[row] + counts[row])
             self._skips = {}
             for kind, row, numbers in optional:
                 self._add_or_skip(kind, row, numbers, starts[row])
@@ -159,14 +159,14 @@ class PagedStore(Store):
         """(kind, row, block number) to copy and to add, and ranges of blocks to add if possible."""
         blocks = self.arenas.blocks
         copies, additions, optional = [], [], []
-        leaving: Counter[int] = Counter()
+        leaving: dict[int, int] = {}
         for kind, chains in enumerate(self._chains):
             for row, (chain, start, count) in enumerate(zip(chains, starts, counts, strict=True)):
                 number, slot = divmod(start, PAGE_TOKENS)
                 present = count and not chain.lacks(number)
                 if present and blocks.shared(block := chain.blocks[chain.column(number)]):
                     # When all of a block's holders write at once, the last may keep it.
-                    leaving[block] += 1
+                    leaving[block] = leaving.get(block, 0) + 1
                     if leaving[block] < blocks.pins[block] or blocks.claims[block]:
                         copies.append((kind, row, number))
                 if count and not (present and slot + count <= PAGE_TOKENS):

@@ -24,6 +24,8 @@ class PageTable:
         self._stale[row] = min(self._stale.get(row, first_column), first_column)
 
     def current(self) -> mx.array:
+        if self._array is not None and not self._stale:
+            return self._array
         chains = self._chains
         pages, lanes = chains[0].allocator.pages, chains[0].lanes
         stale, self._stale = self._stale, {}
@@ -35,7 +37,7 @@ class PageTable:
             for row, chain in enumerate(chains):
                 table[row, : len(chain.blocks)] = pages[as_numpy(chain.blocks), :lanes]
             self._array = resident(mx.array(table))
-        elif stale:
+        else:
             places: list[int] = []
             blocks: list[int] = []
             width = self._array.shape[1]
