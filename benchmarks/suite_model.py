@@ -2,7 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import llama
@@ -13,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import kvcache.lm
 
-_STEPS, _TURNS, _TURN_STEPS = 140, 24, 5
+_STEPS = 140
 _LEAD = 70  # Decoding starts this far below a round length, so that both caches grow on the way.
 
 
@@ -46,19 +47,23 @@ def _decoder(model: Any, n_tokens: int) -> Callable[[], Any]:
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
 
 
-def _in_turns(*decoders: Callable[[], Any]) -> list[float]:
-    """Each decoder's best median, over short turns. A turn's first steps refill the pipeline."""
-    turns = [
-        [statistics.median(_intervals(decoder, _TURN_STEPS, warm_up=3)) for decoder in decoders]
-        for _ in range(_TURNS)
-    ]
-    return list(map(min, *turns))
+def _in_turns(
+    decoders: Sequence[Callable[[], Any]], turns: int, steps: int
+) -> list[list[list[float]]]:
+    """For each decoder, the step times of each turn. A turn's first steps refill the pipeline."""
+    times: list[list[list[float]]] = [[] for _ in decoders]
+    for _ in range(turns):
+        for decoder, own in zip(decoders, times, strict=True):
+            own.append(_intervals(decoder, steps, warm_up=3))
+    return times
 
 
 def _one_row(ours: Any, peer: Any, n_tokens: int) -> Iterator[Result]:
     clean()
     name = f"Model step, {size_name(n_tokens)}"
-    yield Result(name, *_in_turns(_decoder(ours, n_tokens), _decoder(peer, n_tokens)), "ms", 1)
+    # Over all turns: steps end unevenly, so one turn's median can be less than the GPU needs.
+    sides = _in_turns([_decoder(ours, n_tokens), _decoder(peer, n_tokens)], turns=20, steps=7)
+    yield Result(name, *(statistics.median(chain(*turns)) for turns in sides), "ms", 1)
 
     # In one go, so that no step is left out. What the cache causes comes at the same step in every
     # run, and what the host causes averages out.
@@ -76,7 +81,9 @@ def _batch(*models: Any) -> Result:
     ]
     for generator, model in zip(generators, models, strict=True):
         generator.insert([[1]] * len(RAGGED), caches=[_filled(model, n) for n in RAGGED])
-    times = _in_turns(*(generator.next_generated for generator in generators))
+    # The best turn: the host limits only one side here, so taking turns does not cancel its speed.
+    sides = _in_turns([generator.next_generated for generator in generators], turns=24, steps=5)
+    times = [min(map(statistics.median, turns)) for turns in sides]
     for generator in reversed(generators):
         generator.close()
     return Result("Model step, 16 rows of 512 to 8,192", *times, "ms", 3)

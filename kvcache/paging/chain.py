@@ -30,7 +30,7 @@ def _real(blocks: Blocks) -> Blocks:
 @dataclass(eq=False, slots=True)
 class Stem:
     """The full blocks that forks of a global chain start with. They are pinned once for all the
-    holders, so that making or dropping a fork takes the same time at any length.
+    holders, so that making or dropping a fork changes only the counts of the blocks after them.
     """
 
     length: int = 0
