@@ -48,6 +48,12 @@ def test_ragged_rows_in_many_splits(make, many_splits, window, keep):
     assert_holds(pair.cache, pair.reference)
 
 
+def test_more_splits_than_the_merge_loads_at_once(kernels, many_splits):
+    pair = Pair(new_cache, heads=(2, 1), dtype=F32, capacity=1300)
+    pair.append(1200)
+    pair.check(1)
+
+
 @pytest.mark.parametrize("window", [None, 12])
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("with_sinks", [False, True])
