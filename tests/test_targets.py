@@ -117,6 +117,11 @@ def test_a_header_goes_by_file_only_where_that_is_safe(tmp_path, monkeypatch, fo
         assert text == header
 
 
+def test_a_body_that_goes_by_file_still_asks_for_its_parameters():
+    text = sources.as_include("f(keys_strides[3], keys_strides, x_shape, x_ndim, x_shaped);")
+    assert text.splitlines()[1] == "// keys_strides x_shape x_ndim"
+
+
 @pytest.mark.parametrize("lengths", [[5000], [512 * i for i in range(17)], [9000] * 5, [700] * 99])
 def test_splits_cover_each_row_and_fill_the_gpu_once(lengths):
     size, splits = tuning.split_history(tuning.CUDA, lengths, per_split=8)

@@ -26,7 +26,8 @@ def build_kernel(
 ) -> Kernel:
     """`contiguous` lets MLX copy strided inputs. A copy of storage would swallow the write."""
     header, body = assemble(name, defines, cuda)
-    header = as_include(header) if cuda else header
+    if cuda:
+        header, body = as_include(header), as_include(body)
     make = mx.fast.cuda_kernel if cuda else mx.fast.metal_kernel
     kernel = make(
         f"kvcache_{name}", inputs, outputs, body, header, ensure_row_contiguous=contiguous

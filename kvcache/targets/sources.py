@@ -17,6 +17,7 @@ FOLDER = next(
 _BODY = "KERNEL_BODY {"
 _CUDA_STAND_INS = {"tile.h": "cuda_tile.h"}
 _INCLUDE = re.compile(r'#include "(.+)"')
+_ASKS_FOR_PARAMETER = re.compile(r"\w+_(?:shape|strides|ndim)\b")
 _CONDITION = re.compile(r"#if (!?)(KV_\w+)")
 
 
@@ -72,14 +73,16 @@ def _scratch() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix="kvcache-", ignore_cleanup_errors=True)
 
 
-def as_include(header: str) -> str:
-    """A short stand-in for `header`, for CUDA's compiler, which can read it from a private file."""
+def as_include(text: str) -> str:
+    """A short stand-in for `text`, for CUDA's compiler, which can read it from a private file."""
     try:
-        path = Path(_scratch().name, f"{hashlib.sha256(header.encode()).hexdigest()[:32]}.h")
+        path = Path(_scratch().name, f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.h")
         if not re.fullmatch(r"[\w/.-]+", str(path), re.ASCII):
-            return header
+            return text
         if not path.exists():
-            path.write_text(header, encoding="utf-8")
+            path.write_text(text, encoding="utf-8")
     except OSError:
-        return header
-    return f'#include "{path}"\n'
+        return text
+    # MLX adds a parameter for each of these words that it finds in a body.
+    words = " ".join(dict.fromkeys(_ASKS_FOR_PARAMETER.findall(text)))
+    return f'#include "{path}"\n' + (f"// {words}\n" if words else "")
