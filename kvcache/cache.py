@@ -8,14 +8,15 @@ import mlx.core as mx
 
 from . import files, snapshot, targets
 from .arguments import index, integer, one_each, plain, show_bytes
-from .call import Call, cast, check_array
+from .call import cast, check_array
 from .contiguous import ContiguousStore
 from .device import refuse_transforms
-from .errors import KVCacheError, StepError, TrimPastStartError
+from .errors import KVCacheError, TrimPastStartError
 from .formats import dtype_name
 from .layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
+from .planner import Planner
 from .positions import MAX_TOKENS, Ledger
-from .step import Step, gather
+from .step import gather
 from .store import Store
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class KVCache:
 
     metadata: dict[str, str]
     """What save() stores by default, and what load() found."""
+    _consumed_by = ""
 
     def __init__(
         self,
@@ -96,11 +98,7 @@ class KVCache:
         self._live_store: Store | None = store
         self._ledger = ledger
         self._layout = store.layout
-        self._capacity = capacity
-        self._calls: dict[int, tuple[Any, Call]] = {}
-        self._steps: dict[int, Step] = {}
-        self._consumed_by = ""
-        self._hands_over = True
+        self._planner = Planner(store, ledger, capacity)
         self.metadata = {}
 
     @classmethod
@@ -120,7 +118,8 @@ class KVCache:
 
     def _consume(self, by: str) -> None:
         self._store.close()
-        self._live_store, self._consumed_by, self._steps = None, by, {}
+        self._live_store, self._consumed_by = None, by
+        self._planner.forget()
 
     def append(self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths = None) -> None:
         """Store `[batch, n_kv_heads, tokens, dim]` keys and values.
@@ -129,13 +128,12 @@ class KVCache:
         """
         store = self._store
         with store.guard:
-            step = self._step(layer, None, keys, values, lengths)
+            step = self._planner.begin(store, layer, None, keys, values, lengths)
             if step.writes:
                 if step.casts:
                     keys, values = cast(keys, self._layout.dtype), cast(values, self._layout.dtype)
-                self._ledger.begin(layer, step.after)
                 step.write(store.regions[layer], keys, values)
-            self._finish(layer, step)
+            self._planner.finish(layer, step)
 
     def attend(
         self,
@@ -164,17 +162,15 @@ class KVCache:
             if sinks is not None:
                 check_array("sinks", sinks, (queries.shape[1],), layer)
                 sinks = cast(sinks, mx.float32) if sinks.dtype == mx.float64 else sinks
-            step = self._step(layer, queries, keys, values, lengths, scale, softcap)
+            step = self._planner.begin(store, layer, queries, keys, values, lengths, scale, softcap)
             out_dtype = None
             if step.casts:
                 dtype, out_dtype = self._layout.dtype, queries.dtype
                 queries = cast(queries, dtype)
                 if keys is not None and values is not None:
                     keys, values = cast(keys, dtype), cast(values, dtype)
-            if step.writes:
-                self._ledger.begin(layer, step.after)
             out = step.attend(store.regions[layer], queries, keys, values, sinks)
-            self._finish(layer, step, out)
+            self._planner.finish(layer, step, out)
         return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
 
     def _extend(
@@ -183,77 +179,10 @@ class KVCache:
         """append(), returning what the new tokens see, for models that attend by themselves."""
         store, dtype = self._store, self._layout.dtype
         with store.guard:
-            step = self._step(layer, None, keys, values, lengths)
-            if step.writes:
-                self._ledger.begin(layer, step.after)
+            step = self._planner.begin(store, layer, None, keys, values, lengths)
             blocks = step.extend(store.regions[layer], cast(keys, dtype), cast(values, dtype))
-            self._finish(layer, step)
+            self._planner.finish(layer, step)
         return [(rows, seen.keys, seen.values) for rows, seen in blocks]
-
-    def _step(
-        self,
-        layer: int,
-        queries: Any,
-        keys: Any,
-        values: Any,
-        lengths: Any,
-        scale: Any = None,
-        softcap: Any = None,
-    ) -> Step:
-        """The planned step for this call. Everything that can refuse a call happens here."""
-        ledger = self._ledger
-        if type(layer) is not int or not 0 <= layer < len(ledger.layers):
-            layer = index("layer", layer, len(ledger.layers))
-        if ledger.interrupted is not None:
-            self._require_whole("go on")
-        if not ledger.ahead and (keys is not None or self._hands_over):
-            refuse_transforms()
-        elif queries is not None and keys is not None and layer in ledger.ahead:
-            behind = next(i for i in range(len(ledger.layers) + 1) if i not in ledger.ahead)
-            raise StepError(
-                f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
-                "Give every layer its tokens once per step, or drop the step with trim(0)."
-            )
-        kind, before = self._layout.kind_of[layer], ledger.layers[layer]
-        try:
-            signature: Any = (
-                None if queries is None else (queries.shape, queries.dtype, scale, softcap),
-                None if keys is None else (keys.shape, keys.dtype, values.shape, values.dtype),
-                values is None,
-                None if lengths is None else plain(lengths),
-            )
-            known_signature, call = self._calls.get(kind, (None, None))
-            known = signature == known_signature
-        except (AttributeError, TypeError):  # Not arrays: Call says what is wrong.
-            signature, known = None, False
-        if known and (step := self._steps.get(kind)) is not None and step.before is before:
-            return step
-        if not known or call is None:
-            spec, n_rows = self._layout.layers[layer], len(ledger.offsets)
-            call = Call(spec, n_rows, layer, queries, keys, values, lengths, scale, softcap)
-            self._calls[kind] = signature, call
-        self._steps.pop(kind, None)
-        step = Step(self._store, kind, before, call)
-        if keys is None:
-            step.check_history(layer)
-        elif step.writes:
-            step.check_capacity(self._capacity)
-            step.store.secure(step.starts, step.counts, self._capacity)
-            if not ledger.ahead:
-                self._steps.clear()
-        self._steps[kind] = step
-        return step
-
-    def _finish(self, layer: int, step: Step, out: mx.array | None = None) -> None:
-        ledger = self._ledger
-        if step.writes and ledger.finish(layer):
-            self._steps.clear()
-            step.store.settle(ledger)
-        if not ledger.ahead and (self._hands_over or step.may_trail):
-            # With the output, the device gets the whole step at once and can overlap its parts.
-            step.store.hand_over([out] if out is not None and self._hands_over else ())
-        elif out is not None and step.is_heavy:
-            step.store.target.pace(step.running, out)
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.
@@ -263,7 +192,7 @@ class KVCache:
         store, ledger = self._store, self._ledger
         layer = index("layer", layer, len(ledger.layers))
         if ledger.interrupted is not None:
-            self._require_whole("be read")
+            self._ledger.require_whole("be read")
         refuse_transforms()
         first = 0 if row is None else index("row", row, len(ledger.offsets))
         held = ledger.layers[layer].held[first : None if row is None else first + 1]
@@ -309,24 +238,11 @@ class KVCache:
         self._ledger.check_rewind(offsets)
         refuse_transforms()
         self._ledger.rewind(offsets)
-        self._steps.clear()
+        self._planner.forget()
         store.settle(self._ledger)
         if unfinished:
             with store.guard:
                 store.hand_over()
-
-    def _require_whole(self, action: str) -> None:
-        ledger = self._ledger
-        if ledger.interrupted is not None:
-            problem = f"A write to layer {ledger.interrupted} was interrupted"
-        elif ledger.ahead:
-            problem = f"Only {len(ledger.ahead)} of {len(ledger.layers)} layers have this step"
-        else:
-            return
-        raise StepError(
-            f"{problem}, so the cache cannot {action} in mid-step. Call trim(0) to return to "
-            "the last whole step."
-        )
 
     def fork(self, rows: Sequence[int] | None = None) -> "KVCache":
         """An independent cache with these rows, all by default. A row may be named many times.
@@ -335,9 +251,9 @@ class KVCache:
         """
         store, n_rows = self._store, len(self._ledger.offsets)
         if rows is None:
-            self._require_whole("be forked")
+            self._ledger.require_whole("be forked")
             whole = [(store, row) for row in range(n_rows)]
-            return self._derive(whole, Ledger(self._ledger.layers), self._capacity, moving=False)
+            return self._derive(whole, Ledger(self._ledger.layers), self.capacity, moving=False)
         if not isinstance(picked := plain(rows), list):
             raise TypeError(f"`rows` must be a list of row numbers, such as [0, 0], not {rows!r}.")
         return self._assemble([(self, index("row", row, n_rows)) for row in picked], "be forked")
@@ -371,7 +287,7 @@ class KVCache:
         integer("the number of rows", len(rows), 1, MAX_ROWS)
         first, caches = rows[0][0], dict.fromkeys(cache for cache, _ in rows)
         for cache in caches:
-            cache._require_whole(action)
+            cache._ledger.require_whole(action)
             if cache is first:
                 continue
             if difference := first._layout.difference(cache._layout):
@@ -382,7 +298,7 @@ class KVCache:
                     f"{cache!r}. Move one over with save() and KVCache.load()."
                 )
         ledger = Ledger.of_rows([(cache._ledger, row) for cache, row in rows])
-        capacity = max(cache._capacity for cache in caches)
+        capacity = max(cache.capacity for cache in caches)
         return first._derive([(cache._store, row) for cache, row in rows], ledger, capacity, moving)
 
     def _derive(
@@ -398,8 +314,8 @@ class KVCache:
 
     def _snapshot(self, metadata: Mapping[str, str]) -> snapshot.Snapshot:
         store = self._store
-        self._require_whole("be saved")
-        return snapshot.take(store, self._ledger, self._capacity, metadata)
+        self._ledger.require_whole("be saved")
+        return snapshot.take(store, self._ledger, self.capacity, metadata)
 
     @classmethod
     def load(
@@ -437,7 +353,7 @@ class KVCache:
     @property
     def capacity(self) -> int:
         """The most tokens per row in a global layer. Assign to it to change it."""
-        return self._capacity
+        return self._planner.capacity
 
     @capacity.setter
     def capacity(self, capacity: int) -> None:
@@ -445,8 +361,8 @@ class KVCache:
         least = 1 if self._layout.first_global is None else max(held, 1)
         capacity = integer("capacity", capacity, least, MAX_TOKENS)
         self._store.extend_to(capacity)
-        self._capacity = capacity
-        self._steps.clear()
+        self._planner.capacity = capacity
+        self._planner.forget()
 
     @property
     def nbytes(self) -> int:
@@ -472,7 +388,7 @@ class KVCache:
         if options["window"] is None:
             del options["rollback"]
         if self._layout.first_global is not None:
-            options["capacity"] = self._capacity
+            options["capacity"] = self.capacity
         options |= {"offsets": self.offsets, "target": self.target}
         shown = ", ".join(f"{name}={value}" for name, value in options.items() if value)
         unfinished = ", mid-step" if self._ledger.mid_step else ""

@@ -52,9 +52,12 @@ class Call:
         self.n_tokens = self._check(layer, queries, keys, values)
         self.counts = self._counts(lengths)
         self.has_keys, self.has_queries = keys is not None, queries is not None
+        self.n_heads = queries.shape[1] if self.has_queries else 0
         dtype = spec.format.dtype
         self.casts = any(x is not None and x.dtype != dtype for x in (queries, keys, values))
         self.scoring = _scoring(spec, scale, softcap)
+        self.signature: Any = None
+        """Equal for the calls that look like this one."""
         self.lasting: dict[Any, Any] = {}
         """Shared by the plans of this call at every position."""
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 from .device import require_memory
 from .layout import Layout
 from .plan import Plan, RowPlan, Run, ring_runs
-from .positions import Ledger
+from .positions import Ledger, Retention
 from .store import Store
 from .targets.base import Allocation, Region, Target
 
@@ -84,6 +84,9 @@ class ContiguousStore(Store):
         retention = self.layout.kinds[kind].retention
         first, stop = max(retention.keep - start, 0), retention.oldest_held(start + count) - start
         return (first, stop) if first < stop else (0, 0)
+
+    def longest_harmless_write(self, retention: Retention) -> int:
+        return retention.span if retention.window is None else retention.slack
 
     def runs(self, layer: int, row: int, positions: range) -> list[Run]:
         spec, first = self.layout.layers[layer], positions.start

@@ -158,7 +158,7 @@ class Pool:
         store, tokens = cache._store, _token_tuple(tokens)
         if not isinstance(store, PagedStore) or store.arenas is not self._arenas:
             raise ValueError("This cache did not come from this pool. Use the one that opened it.")
-        cache._require_whole("be released")
+        cache._ledger.require_whole("be released")
         if len(cache.offsets) != 1:
             raise ValueError(
                 f"release() takes one sequence, but this cache has {len(cache.offsets)} rows. "

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from .errors import RollbackError
+from .errors import RollbackError, StepError
 
 MAX_FUSED_QUERIES = 8
 MAX_TOKENS = 2**30
@@ -79,6 +79,7 @@ class Ledger:
         self.offsets = self.layers[0].held
         self.ahead: set[int] = set()
         self.interrupted: int | None = None
+        """The layer whose write is in `layers` but not yet confirmed."""
 
     @classmethod
     def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "Ledger":
@@ -107,13 +108,20 @@ class Ledger:
     def distinct(self) -> Iterable[Progress]:
         return dict.fromkeys(self.layers)
 
-    def begin(self, layer: int, after: Progress) -> None:
-        """Record a write before it is launched, so that Ctrl-C cannot hide what it overwrote."""
-        self.interrupted = layer
-        self.layers[layer] = after
+    def require_whole(self, action: str) -> None:
+        if self.interrupted is not None:
+            problem = f"A write to layer {self.interrupted} was interrupted"
+        elif self.ahead:
+            problem = f"Only {len(self.ahead)} of {len(self.layers)} layers have this step"
+        else:
+            return
+        raise StepError(
+            f"{problem}, so the cache cannot {action} in mid-step. Call trim(0) to return to "
+            "the last whole step."
+        )
 
-    def finish(self, layer: int) -> bool:
-        """Confirm the write. Returns whether it completed a step."""
+    def confirm(self, layer: int) -> bool:
+        """Note that a recorded write was launched. Returns whether it completed a step."""
         if self.layers[layer].held != self.offsets:
             self.ahead.add(layer)
         completed = len(self.ahead) == len(self.layers) and self._catch_up()

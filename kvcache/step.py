@@ -33,13 +33,21 @@ class Step:
         self.is_heavy = self.is_long and sum(call.counts) >= _HEAVY_TOKENS
         self.running: list[mx.array] = []
         self.writes = call.has_keys and any(call.counts)
-        self.fused = (
-            call.has_queries and call.n_tokens > 0 and store.target.fuses(call.spec, call.n_tokens)
-        )
         if call.has_keys:
             self.starts, self.after = before.held, before.advanced(call.counts)
         else:
             self.starts, self.after = tuple(map(int.__sub__, before.held, call.counts)), before
+        self.fused = call.has_queries and call.n_tokens > 0 and self._fuses()
+
+    def _fuses(self) -> bool:
+        target, retention = self.store.target, self.spec.retention
+        if not self.is_long:
+            return target.fuses(self.spec)
+        if self.writes and max(self.counts) > self.store.longest_harmless_write(retention):
+            return False
+        history = sum(min(held, retention.keep + retention.span) for held in self.after.held)
+        n_scores = self.n_tokens * self._call.n_heads * history
+        return target.fuses(self.spec) and target.beats_gathering(self.n_tokens, n_scores)
 
     def check_capacity(self, capacity: int) -> None:
         layer, highest = self.store.layout.first_global, max(self.after.held)

@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from .layout import Layout
 from .plan import Plan, RowPlan, Run
-from .positions import Ledger
+from .positions import Ledger, Retention
 from .targets.base import Region, Target
 
 
@@ -39,6 +39,10 @@ class Store(ABC):
     @abstractmethod
     def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
         """The range of a write's tokens that there is no slot for."""
+
+    @abstractmethod
+    def longest_harmless_write(self, retention: Retention) -> int:
+        """The most tokens that are all stored at once, in slots that their queries do not read."""
 
     @abstractmethod
     def runs(self, layer: int, row: int, positions: range) -> list[Run]:

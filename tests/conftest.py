@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import emulator
 import mlx.core as mx
@@ -61,6 +62,15 @@ def emulated(monkeypatch):
 def make(request, target):
     """Builds caches of either placement, on every target."""
     return lambda **options: new_cache(paged=request.param == "paged", **options)
+
+
+@pytest.fixture
+def long_calls_fused(many_splits, monkeypatch):
+    for name in ("metal", "cuda"):
+        target = kvcache.targets._targets[name]
+        monkeypatch.setattr(
+            target, "tuning", replace(target.tuning, most_queries=64, most_scores=2**16)
+        )
 
 
 @pytest.fixture

@@ -48,6 +48,34 @@ def test_ragged_rows_in_many_splits(make, many_splits, window, keep):
     assert_holds(pair.cache, pair.reference)
 
 
+@pytest.mark.parametrize(("window", "keep"), [(None, 0), (1, 0), (6, 2), (40, 20)])
+def test_long_calls_on_the_fused_kernel(make, long_calls_fused, window, keep):
+    pair = Pair(make, n_rows=2, window=window, keep=keep, rollback=20)
+    for n, lengths in ((19, None), (64, [64, 9]), (20, None), (21, None), (41, [0, 41]), (9, None)):
+        pair.check(n, lengths)
+    pair.check(17, append=False)
+    assert_holds(pair.cache, pair.reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "n_old", "longest"),
+    [
+        ({}, 0, 64),
+        ({}, 480, 32),
+        ({"window": 10, "rollback": 12}, 50, 12),
+        ({"window": 10, "rollback": 12, "paged": True}, 50, 22),
+    ],
+    ids=["queries", "scores", "slack", "pages"],
+)
+def test_the_longest_call_that_is_fused(emulated, long_calls_fused, options, n_old, longest):
+    for n in (longest, longest + 1):
+        pair = Pair(new_cache, capacity=600, **options)
+        pair.append(n_old)
+        emulated.launches.clear()
+        pair.check(n)
+        assert ("attend" in emulated.launches) == (n == longest)
+
+
 def test_more_splits_than_the_merge_loads_at_once(kernels, many_splits):
     pair = Pair(new_cache, heads=(2, 1), dtype=F32, capacity=1300)
     pair.append(1200)

@@ -70,7 +70,7 @@ def launch_layer_kernels(target, record_format):
         region = Region.paged(target.allocate(1, 16, record_format), 0, 0)
         for start, new, sinks in ((1, (keys, values), None), (9000, (None, None), mx.zeros((1,)))):
             plan = Plan(spec, [RowPlan(0, start, 1, 0)], 1, table)
-            if target.fuses(spec, 1):
+            if target.fuses(spec):
                 target.attend(region, plan, Scoring(1.0), keys, *new, sinks)
         target.append(region, plan, keys, values)
         for new, screen in itertools.product([(), (keys, values)], [False, True]):

@@ -153,14 +153,14 @@ class Attachment:
             return self.model_class.__call__(*args, **kwargs)
         if group.attachment is not self:
             self._check(group, listed)
-        group.cache._require_whole("take more tokens")
+        group.cache._ledger.require_whole("take more tokens")
         group.routed = self.profile.routed
         try:
             out = self.model_class.__call__(*args, **kwargs)
         finally:
             group.routed, group.deferred = False, None
             group.fetched.clear()
-        group.cache._require_whole("go on")
+        group.cache._ledger.require_whole("go on")
         return out
 
     def _check(self, group: Group, caches: Any) -> None:
@@ -179,7 +179,7 @@ class Attachment:
         profile, reason = self.profile, self.profile.reason
         if not profile.taken:
             return Report("own", reason, 0, tuple(profile.others), None)
-        unfused = [spec for spec in self.layout.layers if not self.runner.fuses(spec, 1)]
+        unfused = [spec for spec in self.layout.layers if not self.runner.fuses(spec)]
         if profile.routed and unfused and self.runner.name != "ops":
             reason = f"{len(unfused)} gather first, as the kernel does not take their head size"
         path, kept = "fused" if profile.routed else "ops", tuple(profile.others)

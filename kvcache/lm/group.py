@@ -46,7 +46,7 @@ class Group:
     def _hold(self, cache: KVCache, sharers: "weakref.WeakSet[Group] | None" = None) -> None:
         self.cache = cache
         # mlx-lm evaluates every step itself. Only a pool has other users to hand tickets to.
-        cache._hands_over = self.pooled
+        cache._planner.hands_over = self.pooled
         self._sharers = weakref.WeakSet() if sharers is None else sharers
         self._sharers.add(self)
 
@@ -87,7 +87,7 @@ class Group:
         del self.cache
 
     def copy(self, batched: bool) -> "Group":
-        self.cache._require_whole("be copied")
+        self.cache._ledger.require_whole("be copied")
         return self._derive(Group(self.cache, batched, self._sharers))
 
     def _derive(self, other: "Group") -> "Group":

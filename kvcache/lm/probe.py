@@ -116,7 +116,7 @@ class _Trial:
         group.routed, unrouted = profile.routed, set()
 
         def watch() -> None:
-            group.cache._require_whole("go on")
+            group.cache._ledger.require_whole("go on")
             for layer, update in group.fetched.items():
                 if update.uses > profile.routed:
                     self.reused.add(layer)

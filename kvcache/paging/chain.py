@@ -41,6 +41,7 @@ class Chain:
     __slots__ = (
         "allocator",
         "blocks",
+        "borrowed",
         "dropped",
         "kept_sound",
         "lanes",
@@ -56,6 +57,8 @@ class Chain:
         self.n_kept = n_blocks(retention.keep)
         self.blocks = array("i")
         """NONE stands, during one step, for blocks that a long write had no room to store."""
+        self.borrowed = False
+        """Whether a fork may hold the same `blocks` object, which must then not change."""
         self.dropped = 0
         self.trail = array("q")
         """Tags of the newest dropped blocks."""
@@ -83,7 +86,8 @@ class Chain:
                 stem.length = offset // PAGE_TOKENS
             stem.holders += 1
             n_pinned = stem.length
-        other.blocks, other.dropped = self.blocks[:], self.dropped
+        other.blocks, other.dropped = self.blocks, self.dropped
+        other.borrowed = self.borrowed = True
         self.allocator.pin_again(self.blocks[n_pinned:])
         other.sound_from, other.kept_sound = self.sound_from, self.kept_sound
         if self.trail:
@@ -103,12 +107,18 @@ class Chain:
     def lacks(self, number: int) -> bool:
         return number >= self.end or self.blocks[self.column(number)] == NONE
 
+    def _own(self) -> None:
+        if self.borrowed:
+            self.blocks, self.borrowed = self.blocks[:], False
+
     def add(self, number: int) -> None:
+        self._own()
         self.blocks.extend([NONE] * (number + 1 - self.end))
         self.blocks[self.column(number)] = self.allocator.take(self.lanes)
 
     def unshare(self, number: int) -> tuple[int, int]:
         """Swap a shared block for a new one. The caller copies the old one and unpins it."""
+        self._own()
         column = self.column(number)
         old, self.blocks[column] = self.blocks[column], self.allocator.take(self.lanes)
         return old, self.blocks[column]
@@ -127,12 +137,13 @@ class Chain:
                 first_pinned = stem.length
         if columns < len(self.blocks):
             self.allocator.unpin(_real(as_numpy(self.blocks[first_pinned:]))[::-1])
-            del self.blocks[columns:]
+            self.blocks, self.borrowed = self.blocks[:columns], False
         first = self.n_kept + self.dropped
         n_passed = oldest // PAGE_TOKENS - first
         if n_passed <= 0:
             return False
         passed = as_numpy(self.blocks[self.n_kept : self.n_kept + n_passed])
+        self._own()
         del self.blocks[self.n_kept : self.n_kept + n_passed]
         self.dropped += n_passed
         sound = np.where(np.arange(first, first + n_passed) >= self.sound_from, passed, NONE)

@@ -1,15 +1,15 @@
 """Paged placement: a cache whose rows are chains of a pool's blocks."""
 
-import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from ..plan import PAGE_TOKENS, Plan, RowPlan, Run
-from ..positions import Ledger
+from ..positions import Ledger, Retention
 from ..store import Store
 from .arenas import Arenas
 from .blocks import NONE
@@ -74,11 +74,21 @@ class PagedStore(Store):
         self.guard = arenas
         self.layout, self.target, self.regions = arenas.layout, arenas.target, arenas.regions
         self.rows = rows
-        self._chains = list(zip(*[row.chains for row in rows], strict=True))
-        self._tables = list(map(PageTable, self._chains))
         self._secured: Any = None
         self._skips: dict[tuple[int, int], tuple[int, int]] = {}
-        weakref.finalize(self, arenas.later, lambda: _drop(rows)).atexit = False
+
+    def __del__(self) -> None:
+        rows = self.rows
+        self.arenas.later(lambda: _drop(rows))
+
+    @cached_property
+    def _chains(self) -> list[tuple[Chain, ...]]:
+        """For each kind, the chain of each row."""
+        return list(zip(*[row.chains for row in self.rows], strict=True))
+
+    @cached_property
+    def _tables(self) -> list[PageTable]:
+        return list(map(PageTable, self._chains))
 
     def close(self) -> None:
         with self.arenas.bookkeeping():
@@ -121,6 +131,9 @@ class PagedStore(Store):
 
     def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
         return self._skips.get((kind, row), (0, 0))
+
+    def longest_harmless_write(self, retention: Retention) -> int:
+        return retention.span + retention.slack
 
     def runs(self, layer: int, row: int, positions: range) -> list[Run]:
         kind, place = self.layout.kind_of[layer], self.arenas.geometry.places[layer]

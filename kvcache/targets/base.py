@@ -121,8 +121,12 @@ class Target(ABC):
         """Make what gather() returned safe to hold while appends go on."""
         return array
 
-    def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
-        """Whether attend() covers such a call."""
+    def fuses(self, spec: LayerSpec) -> bool:
+        """Whether attend() covers such a layer."""
+        return False
+
+    def beats_gathering(self, n_queries: int, n_scores: int) -> bool:
+        """Whether attend() is the quicker way for a long call."""
         return False
 
     def attend(

@@ -8,7 +8,6 @@ import mlx.core as mx
 from ..formats import Format
 from ..layout import MAX_ROWS, LayerSpec
 from ..plan import Plan, Run
-from ..positions import MAX_FUSED_QUERIES
 from . import tuning, uploads
 from .base import Allocation, Region, Scoring, Seen, Target
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
@@ -95,10 +94,11 @@ class KernelTarget(Target):
         if len(running) > _LAYERS_AHEAD:
             mx.eval(running.pop(0))
 
-    def fuses(self, spec: LayerSpec, n_queries: int) -> bool:
-        return n_queries <= MAX_FUSED_QUERIES and all(
-            side.dim % 16 == 0 and side.dim <= _MAX_FUSED_DIM for side in spec.format.sides
-        )
+    def fuses(self, spec: LayerSpec) -> bool:
+        return all(side.dim % 16 == 0 and side.dim <= _MAX_FUSED_DIM for side in spec.format.sides)
+
+    def beats_gathering(self, n_queries: int, n_scores: int) -> bool:
+        return n_queries <= self.tuning.most_queries and n_scores <= self.tuning.most_scores
 
     def attend(
         self,

@@ -66,7 +66,7 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
 
     wanted = OpsTarget().gather(filled(OpsTarget(), n_old + 2), plan(0, n_old + 2))[:2]
     exact = 0.05 if record_format.quantized else 0.0
-    fused = target.fuses(spec, 1)
+    fused = target.fuses(spec)
     region = filled(target, n_old if fused else n_old + 2)
     if fused:
         splitting = copy(target)

@@ -16,10 +16,22 @@ class Tuning:
     """Rows up to this length are not split, which saves the launch that merges."""
     slow_uploads: bool = False
     """Whether arrays made on the host are costly: see uploads.py."""
+    most_queries: int = 0
+    """Calls past MAX_FUSED_QUERIES are fused up to this length, where that is safe."""
+    most_scores: int = 0
+    """A bound on those calls' queries x heads x history, past which a gather is quicker."""
 
 
 # Measured on Hopper: see docs/benchmarks.md.
-CUDA = Tuning(simdgroups=4, threadgroups=384, least_split=128, whole_row=384, slow_uploads=True)
+CUDA = Tuning(
+    simdgroups=4,
+    threadgroups=384,
+    least_split=128,
+    whole_row=384,
+    slow_uploads=True,
+    most_queries=64,
+    most_scores=2**24,
+)
 
 # Unmeasured. MLX's vector attention also goes to two passes at 1,024 tokens on the larger chips,
 # with 32 to 1,024 threadgroups per KV head. 128 threads fit any kernel on any Apple GPU.
