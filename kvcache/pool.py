@@ -1,21 +1,21 @@
 """Pool: one memory budget for many sequences, with shared pages and prefix reuse."""
 
-import operator
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import mlx.core as mx
 import numpy as np
 
 from . import snapshot, targets
-from .arguments import byte_size, integer, plain, show_bytes
+from .arguments import byte_size, integer, show_bytes
 from .cache import KVCache
 from .errors import CacheOverflowError
 from .layout import Layout, PerLayer, PerLayerOrNone
 from .paging.arenas import Arenas
 from .paging.blocks import NONE
-from .paging.prefixes import Hit, PrefixIndex
+from .paging.prefixes import Hit, PrefixIndex, token_ids
 from .paging.store import PagedRow, PagedStore
 from .plan import PAGE_TOKENS
 from .positions import MAX_TOKENS, Ledger, Progress, Retention
@@ -31,17 +31,6 @@ class PoolStats(TypedDict):
     misses: int
     reused_tokens: int
     evictions: int
-
-
-def _token_tuple(tokens: Any) -> tuple[int, ...]:
-    try:
-        if isinstance(tokens, str | bytes):
-            raise TypeError
-        return tuple(map(operator.index, plain(tokens)))
-    except TypeError:
-        raise TypeError(
-            f"`tokens` must be a flat sequence of token ids, not {repr(tokens)[:60]}."
-        ) from None
 
 
 class Pool:
@@ -103,7 +92,7 @@ class Pool:
         `reserve`, room is guaranteed for all of `tokens` and that many more, or the call raises
         CacheOverflowError. Prefixes are shared only within one `namespace`.
         """
-        tokens, reserve = _token_tuple(tokens), integer("reserve", reserve, 0)
+        tokens, reserve = token_ids(tokens), integer("reserve", reserve, 0)
         with self._arenas.bookkeeping():
             hit = self._admit(tokens, reserve, namespace)
             row = PagedRow.empty(self._arenas, namespace)
@@ -122,7 +111,7 @@ class Pool:
         ledger = Ledger([progress[spec.retention] for spec in self._layout.layers])
         return KVCache._of(store, ledger, self._capacity), hit.n_tokens
 
-    def _admit(self, tokens: tuple[int, ...], reserve: int, namespace: Hashable) -> Hit:
+    def _admit(self, tokens: "array[int]", reserve: int, namespace: Hashable) -> Hit:
         """What open() would reuse. Raises if it would, and changes nothing."""
         if not isinstance(namespace, Hashable):
             raise TypeError(f"`namespace` must be hashable, such as a string, not {namespace!r}.")
@@ -136,7 +125,7 @@ class Pool:
         n_pages = sum(blocks.pages_to_pin(np.array(some, np.int64)) for some in hit.blocks)
         if not reserve:
             fits = n_pages <= blocks.unpromised
-            return hit if fits else self._index.find((), namespace)
+            return hit if fits else self._index.find(tokens[:0], namespace)
         n_pages += self._pages_to_reach(hit.n_tokens, stop)
         if n_pages > blocks.unpromised:
             wanted = f"Reserving room for {len(tokens):,} tokens and {reserve:,} more"
@@ -155,7 +144,7 @@ class Pool:
         """
         if not isinstance(cache, KVCache):
             raise TypeError(f"`cache` must be a KVCache, not {type(cache).__name__}.")
-        store, tokens = cache._store, _token_tuple(tokens)
+        store, tokens = cache._store, token_ids(tokens)
         if not isinstance(store, PagedStore) or store.arenas is not self._arenas:
             raise ValueError("This cache did not come from this pool. Use the one that opened it.")
         cache._ledger.require_whole("be released")

@@ -160,6 +160,14 @@ def test_a_reservation_holds_against_everybody_else(target, window):
     greedy.append(feed(pool.open()[0], [1]))
 
 
+def test_tokens_that_differ_only_in_a_high_byte_do_not_match(target):
+    pool = new_pool()
+    pool.release(feed(pool.open()[0], range(40)), range(40))
+    for place in (0, 15, 16, 39):
+        tokens = [*range(place), place + 2**40, *range(place + 1, 45)]
+        assert pool.open(tokens)[1] == place
+
+
 def test_release_refuses_what_would_poison_the_index(target):
     pool = new_pool(n_layers=2)
     cache = feed(pool.open()[0], range(5), 2)
@@ -168,6 +176,9 @@ def test_release_refuses_what_would_poison_the_index(target):
         (ValueError, "has 2 rows", (cache.fork([0, 0]), range(5))),
         (ValueError, "not come from this pool", (new_pool().open()[0], [])),
         (TypeError, "token ids", (cache, "hello")),
+        (TypeError, "token ids", (cache, bytearray(40))),
+        (TypeError, "token ids", (cache, mx.arange(5.0))),
+        (TypeError, "64-bit token ids", (cache, [2**63] * 5)),
         (KVCacheError, "mid-step", (feed(cache.fork(), [9]), range(5))),
     ):
         with pytest.raises(error, match=message):

@@ -1,12 +1,13 @@
 """Prompt reuse that knows how far a ring can go back, and that uses a pool where there is one."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
 from mlx_lm.models.cache import LRUPromptCache
 
+from ..paging.prefixes import token_ids
 from .attachment import Attachment
 from .layer import KVCacheLayer, groups_in, leaves
 
@@ -48,8 +49,8 @@ class PromptCache(LRUPromptCache):
 
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         attachment = self._pooled.get(model)
-        if attachment is not None and attachment.pool is not None and _are_ids(tokens):
-            cache, n_reused = attachment.pool.open(tokens, namespace=model)
+        if attachment is not None and attachment.pool is not None and (ids := _as_ids(tokens)):
+            cache, n_reused = attachment.pool.open(ids, namespace=model)
             return (attachment.wrap(cache) if n_reused else None), tokens[n_reused:]
 
         limit = len(tokens) - 1
@@ -80,7 +81,12 @@ class PromptCache(LRUPromptCache):
         groups = groups_in(prompt_cache)
         attachment = groups[0].attachment if len(groups) == 1 else None
         all_ours = all(isinstance(cache, KVCacheLayer) for cache in leaves(prompt_cache))
-        if attachment and groups[0].draws_from(attachment.pool) and all_ours and _are_ids(tokens):
+        if (
+            attachment
+            and groups[0].draws_from(attachment.pool)
+            and all_ours
+            and _as_ids(tokens) is not None
+        ):
             self._publish(attachment, model, tokens, prompt_cache)
             return
         for group in groups:
@@ -108,6 +114,9 @@ class PromptCache(LRUPromptCache):
             self._pooled[model] = attachment
 
 
-def _are_ids(tokens: list[Any]) -> bool:
+def _as_ids(tokens: list[Any]) -> Sequence[int] | None:
     """The server puts other things than token ids in the key of a prompt with images."""
-    return all(type(token) is int for token in tokens)
+    try:
+        return token_ids(tokens)
+    except TypeError:
+        return None

@@ -19,6 +19,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from ..errors import CacheOverflowError, KVCacheError
 from ..layout import check_bits
+from ..paging.prefixes import token_ids
 from .attachment import Attachment, attach, attachment_of
 from .layer import groups_in
 from .prompt_cache import PromptCache
@@ -175,7 +176,7 @@ class _Generator(stock.ResponseGenerator):
         while True:
             try:
                 with pool._arenas.bookkeeping():
-                    pool._admit(tuple(prompt), max(stop - len(prompt), 1), key)
+                    pool._admit(token_ids(prompt), max(stop - len(prompt), 1), key)
                 return False
             except CacheOverflowError:
                 if not self._drop_stored_prompt():

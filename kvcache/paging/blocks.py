@@ -80,9 +80,10 @@ class BlockAllocator:
         pins = self.pins[blocks]
         self.pins[blocks] = pins + 1
         if not pins.all():
-            for block in blocks[pins == 0].tolist():
+            revived = blocks[pins == 0]
+            self.live_pages += int(self.size[revived].sum())
+            for block in revived.tolist():
                 del self._cached[block]
-                self.live_pages += self.size.item(block)
 
     def pin_again(self, blocks: Sequence[int]) -> None:
         """pin(), for live blocks."""

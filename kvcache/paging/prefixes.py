@@ -2,12 +2,15 @@
 
 Children are kept sorted by their tokens. A lookup compares the tokens themselves, so there is no
 hash to collide, and the child that shares most of a block is next to where the block would go.
+Tokens are held as bytes, which compare without a look at each number.
 """
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -17,18 +20,31 @@ from .blocks import NONE, BlockAllocator
 from .geometry import n_blocks
 
 _tokens = attrgetter("tokens")
+_WIDTH = array("q").itemsize
+_BLOCK_BYTES = PAGE_TOKENS * _WIDTH
+
+
+def token_ids(tokens: Any) -> "array[int]":
+    try:
+        if isinstance(tokens, str | bytes | bytearray):
+            raise TypeError
+        return array("q", tokens.tolist() if hasattr(tokens, "shape") else tokens)
+    except (TypeError, OverflowError):
+        raise TypeError(
+            f"`tokens` must be a flat sequence of 64-bit token ids, not {repr(tokens)[:60]}."
+        ) from None
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    tokens: tuple[int, ...]
+    tokens: bytes
     blocks: list[int]
     """One for each kind of layer. That of a sliding kind may be NONE."""
     parent: "Node | None"
     namespace: Hashable = None
     children: list["Node"] = field(default_factory=list)
 
-    def place_of(self, tokens: tuple[int, ...]) -> int:
+    def place_of(self, tokens: bytes) -> int:
         return bisect_left(self.children, tokens, key=_tokens)
 
 
@@ -40,12 +56,12 @@ class Hit:
     oldest: list[int]
 
 
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+def _shared_length(a: bytes, b: bytes) -> int:
+    """In tokens."""
     if a == b:
-        return len(a)
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
+        return len(a) // _WIDTH
+    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differing, min(len(a), len(b))) // _WIDTH
 
 
 class PrefixIndex:
@@ -55,23 +71,9 @@ class PrefixIndex:
         self._holders: dict[int, list[Node]] = {}
         allocator.on_evict = self._evict
 
-    def find(self, tokens: tuple[int, ...], namespace: Hashable) -> Hit:
+    def find(self, tokens: "array[int]", namespace: Hashable) -> Hit:
         """The longest prefix of `tokens` for which every layer has the rows it needs."""
-        path: list[Node] = []
-        node, n_tokens = self._roots.get(namespace), 0
-        while node is not None and n_tokens == PAGE_TOKENS * len(path):
-            wanted = tokens[n_tokens : n_tokens + PAGE_TOKENS]
-            if len(node.children) == 1 and node.children[0].tokens == wanted:  # Most nodes.
-                path.append(node := node.children[0])
-                n_tokens += len(wanted)
-                continue
-            place = node.place_of(wanted)
-            near = node.children[max(place - 1, 0) : place + 1]
-            node = max(near, key=lambda child: _shared_length(child.tokens, wanted), default=None)
-            if node is None or not (shared := _shared_length(node.tokens, wanted)):
-                break
-            path.append(node)
-            n_tokens += shared
+        path, n_tokens = self._walk(tokens.tobytes(), namespace)
         while (gap := self._last_gap(path, n_tokens)) is not None:
             n_tokens = gap * PAGE_TOKENS
 
@@ -87,6 +89,27 @@ class PrefixIndex:
             hit.oldest.append(oldest)
         return hit
 
+    def _walk(self, text: bytes, namespace: Hashable) -> tuple[list[Node], int]:
+        """The nodes that share the most tokens with `text`, and the number of those tokens."""
+        path: list[Node] = []
+        node = self._roots.get(namespace)
+        if node is None:
+            return path, 0
+        for first in range(0, len(text), _BLOCK_BYTES):
+            wanted = text[first : first + _BLOCK_BYTES]
+            if len(node.children) == 1 and node.children[0].tokens == wanted:  # Most nodes.
+                path.append(node := node.children[0])
+                continue
+            place = node.place_of(wanted)
+            near = node.children[max(place - 1, 0) : place + 1]
+            node = max(near, key=lambda child: _shared_length(child.tokens, wanted), default=None)
+            shared = 0 if node is None else _shared_length(node.tokens, wanted)
+            if node is not None and shared:
+                path.append(node)
+            if node is None or shared < PAGE_TOKENS:
+                return path, first // _WIDTH + shared
+        return path, len(text) // _WIDTH
+
     def _last_gap(self, path: list[Node], n_tokens: int) -> int | None:
         """A block that a sliding layer would need at this offset, and has lost."""
         end = n_blocks(n_tokens)
@@ -101,23 +124,24 @@ class PrefixIndex:
         return None
 
     def add(
-        self, tokens: tuple[int, ...], namespace: Hashable, blocks: Sequence[Sequence[int]]
+        self, tokens: "array[int]", namespace: Hashable, blocks: Sequence[Sequence[int]]
     ) -> list[Node]:
         """Claim a sequence's blocks, given per kind, where the index has none. Returns its path."""
         path: list[Node] = []
         if not tokens:
             return path
-        node = self._roots.setdefault(namespace, Node((), [], None, namespace))
+        node = self._roots.setdefault(namespace, Node(b"", [], None, namespace))
+        text = tokens.tobytes()
         for number, own in enumerate(zip(*blocks, strict=True)):
-            node = self._child(node, tokens[number * PAGE_TOKENS : (number + 1) * PAGE_TOKENS], own)
+            node = self._child(node, text[number * _BLOCK_BYTES : (number + 1) * _BLOCK_BYTES], own)
             path.append(node)
         self._prune(node)
         return path
 
-    def _child(self, parent: Node, tokens: tuple[int, ...], blocks: Sequence[int]) -> Node:
+    def _child(self, parent: Node, tokens: bytes, blocks: Sequence[int]) -> Node:
         place = parent.place_of(tokens)
         node = parent.children[place] if place < len(parent.children) else None
-        if node is not None and node.tokens[: len(tokens)] == tokens and NONE not in node.blocks:
+        if node is not None and node.tokens.startswith(tokens) and NONE not in node.blocks:
             return node
         if node is None or node.tokens != tokens:
             node = Node(tokens, [NONE] * len(blocks), parent)
@@ -128,7 +152,7 @@ class PrefixIndex:
                 self._holders.setdefault(block, []).append(node)
                 self._allocator.claim(block)
         before = parent.children[place - 1] if place else None
-        if before and tokens[: len(before.tokens)] == before.tokens and NONE not in node.blocks:
+        if before and tokens.startswith(before.tokens) and NONE not in node.blocks:
             self._remove(before)  # A part-filled block that this one continues.
         return node
 
