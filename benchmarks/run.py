@@ -20,9 +20,10 @@ import kvcache
 SUITES = {
     "append": 10,
     "attention": 11,
-    "quantized": 12,
+    "quantized": 22,
     "model": 13,
-    "pool": 11,
+    "pool": 9,
+    "reuse": 3,
     "torch": 5,
     "quantized_peer": 2,
 }

@@ -46,7 +46,7 @@ def _prefill() -> Result:
 
 def run() -> Iterator[Result]:
     for n in (K, 2 * K, 4 * K, 8 * K, 16 * K, 32 * K, 128 * K):
-        ours, peer = against_stock([n])
+        ours, peer = against_stock([n], rounds=10)
         yield compare(f"Attend, {size_name(n)}", ours, peer, 1.15 if n > 32 * K else 1.5)
     clean()
     at_copy_speed = 128 * K * TOKEN_BYTES / copy_bandwidth() * 1e6

@@ -47,23 +47,22 @@ def _decoder(model: Any, n_tokens: int) -> Callable[[], Any]:
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
 
 
-def _in_turns(
-    decoders: Sequence[Callable[[], Any]], turns: int, steps: int
-) -> list[list[list[float]]]:
-    """For each decoder, the step times of each turn. A turn's first steps refill the pipeline."""
-    times: list[list[list[float]]] = [[] for _ in decoders]
-    for _ in range(turns):
-        for decoder, own in zip(decoders, times, strict=True):
-            own.append(_intervals(decoder, steps, warm_up=3))
-    return times
+def _in_turns(name: str, decoders: Sequence[Callable[[], Any]], turns: int, target: int) -> Result:
+    """Each side's median step over all turns. A turn's first steps refill the pipeline.
+
+    Steps end unevenly, so one turn's median can be less than the GPU needs.
+    """
+    rounds = [[_intervals(decoder, 5, warm_up=3) for decoder in decoders] for _ in range(turns)]
+    medians = (statistics.median(chain(*side)) for side in zip(*rounds, strict=True))
+    ratios = [sum(peer) / sum(ours) for ours, peer in rounds]
+    details = {"quartiles_of_the_ratio_by_turn": statistics.quantiles(ratios)}
+    return Result(name, *medians, "ms", target, details=details)
 
 
 def _one_row(ours: Any, peer: Any, n_tokens: int) -> Iterator[Result]:
     clean()
     name = f"Model step, {size_name(n_tokens)}"
-    # Over all turns: steps end unevenly, so one turn's median can be less than the GPU needs.
-    sides = _in_turns([_decoder(ours, n_tokens), _decoder(peer, n_tokens)], turns=20, steps=7)
-    yield Result(name, *(statistics.median(chain(*turns)) for turns in sides), "ms", 1)
+    yield _in_turns(name, [_decoder(ours, n_tokens), _decoder(peer, n_tokens)], 50, 1)
 
     # In one go, so that no step is left out. What the cache causes comes at the same step in every
     # run, and what the host causes averages out.
@@ -81,12 +80,11 @@ def _batch(*models: Any) -> Result:
     ]
     for generator, model in zip(generators, models, strict=True):
         generator.insert([[1]] * len(RAGGED), caches=[_filled(model, n) for n in RAGGED])
-    # The best turn: the host limits only one side here, so taking turns does not cancel its speed.
-    sides = _in_turns([generator.next_generated for generator in generators], turns=24, steps=5)
-    times = [min(map(statistics.median, turns)) for turns in sides]
+    decoders = [generator.next_generated for generator in generators]
+    result = _in_turns("Model step, 16 rows of 512 to 8,192", decoders, 20, 3)
     for generator in reversed(generators):
         generator.close()
-    return Result("Model step, 16 rows of 512 to 8,192", *times, "ms", 3)
+    return result
 
 
 def _prefill(model: Any, n_tokens: int) -> list[Any]:

@@ -1,18 +1,13 @@
 """The paged pool: attention, forks, shared prompts and the host's time."""
 
 import copy
-import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import llama
 import mlx.core as mx
 from harness import (
     HEAD_DIM,
     KV_HEADS,
-    LAYERS,
     RAGGED,
     TOKEN_BYTES,
     K,
@@ -29,10 +24,7 @@ from harness import (
     size_name,
     stock_caches,
 )
-from mlx_lm.generate import generate_step
-from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
-import kvcache.lm
 from kvcache import KVCache, Pool
 
 
@@ -100,38 +92,6 @@ def _shared_prompt() -> Result:
     return Result("16 chats on one 8K prompt", ours / 2**20, peer / 2**20, "MiB", 10, "smaller")
 
 
-def _first_token(model: Any, stored: Any, prompt: list[int]) -> float:
-    start = time.perf_counter()
-    caches, rest = stored.fetch_nearest_cache("model", prompt)
-    caches = caches or make_prompt_cache(model)
-    tokens = generate_step(mx.array(rest), model, prompt_cache=caches, max_tokens=4)
-    reply = [next(tokens)[0]]
-    wait = time.perf_counter() - start
-    reply += [token for token, _ in tokens]
-    stored.insert_cache("model", prompt + reply, caches)
-    return wait * 1e3
-
-
-def _edited_prompts() -> Iterator[Result]:
-    """After a reply to an 8K prompt, the wait for a prompt whose last 50 tokens differ."""
-    clean()
-    ours, peer = llama.model(window=1024), llama.model(window=1024)
-    kvcache.lm.attach(ours, max_bytes=12 * K * LAYERS * TOKEN_BYTES)
-    stored, stock_stored = kvcache.lm.PromptCache(), LRUPromptCache(max_size=1)
-    shared = [i % 1000 for i in range(8 * K - 50)]
-    edits = ([1000 + i] * 50 for i in itertools.count())
-    contestants = (
-        lambda: _first_token(ours, stored, shared + next(edits)),
-        lambda: _first_token(peer, stock_stored, shared + next(edits)),
-        lambda: _first_token(peer, LRUPromptCache(), next(edits)),
-    )
-    rounds = [[statistics.median(f() for _ in range(3)) for f in contestants] for _ in range(6)]
-    mine, theirs, bare = map(min, *rounds[1:])
-    yield Result("First token, 8K sliding prompt, last 50 edited", mine, theirs, "ms", 10)
-    name = "First token, against those 50 tokens alone"
-    yield Result(name, mine, bare, "ms", None, "of mlx-lm with no prefix")
-
-
 def _host_step(n_rows: int, n_tokens: int, room: int) -> Callable[[], Any]:
     """A step on one small layer, where bookkeeping is most of the work."""
     pool = _pool(1, room, heads=1)
@@ -158,6 +118,3 @@ def run() -> Iterator[Result]:
     few, base, many = (timing.host for timing in timings)
     yield Result("Host step, 256 sequences against 4 x 64", base, 4 * few, "us", 0.9, "of linear")
     yield Result("Host step, 256 sequences, 10x the pages", many, base, "us", 0.9, "as fast")
-
-    if llama.fits(24 * K):
-        yield from _edited_prompts()
