@@ -126,7 +126,7 @@ class KVCache:
 
         `lengths` gives the real tokens in each row; the rest are padding, on the right.
         """
-        store = self._store
+        store = self._live_store or self._store  # The property only to raise: it costs a call.
         with store.guard:
             step = self._planner.begin(store, layer, None, keys, values, lengths)
             if step.writes:
@@ -155,7 +155,7 @@ class KVCache:
         `softcap * tanh(s / softcap)`. `sinks` holds one logit per query head, which joins the
         softmax without a value.
         """
-        store = self._store
+        store = self._live_store or self._store
         with store.guard:
             if queries is None or sinks is not None:
                 check_array("queries", queries, (None,) * 4, layer)

@@ -95,9 +95,14 @@ class Planner:
 
     def finish(self, layer: int, step: Step, out: mx.array | None = None) -> None:
         ledger = self._ledger
-        if step.writes and ledger.confirm(layer):
-            self._steps.clear()
-            step.store.settle(ledger)
+        if step.writes:
+            if step.after.held != ledger.offsets:
+                ledger.ahead.add(layer)
+            completed = len(ledger.ahead) == len(ledger.layers) and ledger.catch_up()
+            ledger.interrupted = None
+            if completed:
+                self._steps.clear()
+                step.store.settle(ledger)
         if not ledger.ahead and (self.hands_over or step.may_trail):
             # With the output, the device gets the whole step at once and can overlap its parts.
             step.store.hand_over([out] if out is not None and self.hands_over else ())

@@ -79,7 +79,7 @@ class Ledger:
         self.offsets = self.layers[0].held
         self.ahead: set[int] = set()
         self.interrupted: int | None = None
-        """The layer whose write is in `layers` but not yet confirmed."""
+        """The layer whose write is in `layers` but may not have been launched."""
 
     @classmethod
     def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "Ledger":
@@ -120,15 +120,7 @@ class Ledger:
             "the last whole step."
         )
 
-    def confirm(self, layer: int) -> bool:
-        """Note that a recorded write was launched. Returns whether it completed a step."""
-        if self.layers[layer].held != self.offsets:
-            self.ahead.add(layer)
-        completed = len(self.ahead) == len(self.layers) and self._catch_up()
-        self.interrupted = None
-        return completed
-
-    def _catch_up(self) -> bool:
+    def catch_up(self) -> bool:
         """Move `offsets` to the layer that is furthest behind. Returns whether all are there."""
         distinct = set(self.layers)
         held = {progress.held for progress in distinct}

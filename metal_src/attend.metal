@@ -139,7 +139,9 @@ KERNEL_BODY {
       partial = kv::without_value<Values::DIM>(NO_SCORE, 0.0f);
     }
     kv::from_stored_basis<Values>(partial.sum, lane);
-    const int64_t index = int64_t(item) * plan[kv::HEADS] * n_columns + column;
+    // Outputs are [rows or splits, queries, heads, dim], the order that a model's next layer reads.
+    const int64_t index =
+        (int64_t(item) * n_queries + column % n_queries) * queries_shape[1] + column / n_queries;
 #if KV_SPLIT
     kv::write_partial(out + index * (Values::DIM + 2), partial, lane);
 #else

@@ -19,7 +19,7 @@ FAULTS = [
     ("metal_src/quantize.h", "+ 0xffffu) >> 16", "+ 0x8000u) >> 16", "quantized"),
     (
         "kvcache/targets/launcher.py",
-        "allocation.ticket = outputs.pop(0)",
+        "storage.ticket = outputs.pop(0)",
         "outputs.pop(0)",
         "cache",
     ),
@@ -28,7 +28,19 @@ FAULTS = [
     ("kvcache/paging/blocks.py", " or self.claims.item(block) > 0", "", "pool_machine"),
     ("kvcache/paging/chain.py", "self.allocator.unpin(_real(passed))", "pass", "pool"),
     ("kvcache/paging/chain.py", "first_pinned = stem.length", "pass", "pool_machine"),
-    ("kvcache/paging/prefixes.py", "n_tokens += shared", "n_tokens += len(wanted)", "pool"),
+    (
+        "kvcache/paging/chain.py",
+        "other.borrowed = self.borrowed =",
+        "other.borrowed =",
+        "pool_machine",
+    ),
+    ("kvcache/contiguous.py", "is None else retention.slack", "is None else 64", "attention"),
+    (
+        "kvcache/paging/prefixes.py",
+        "first // _WIDTH + shared",
+        "first // _WIDTH + PAGE_TOKENS",
+        "pool",
+    ),
 ]
 
 

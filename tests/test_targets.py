@@ -71,10 +71,10 @@ def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
         pytest.skip("Metal's barriers cover all buffers, so an unchained launch may still wait")
     chained = launcher.Launch.run
 
-    def unchained(self, inputs, allocations=()):
+    def unchained(self, inputs, *allocations):
         for allocation in allocations:
             allocation.ticket = launcher.first_ticket()
-        return chained(self, inputs, allocations)
+        return chained(self, inputs, *allocations)
 
     monkeypatch.setattr(launcher.Launch, "run", unchained)
     with pytest.raises((AssertionError, selftest.SelfTestFailure), match=r"skipped|delayed"):

@@ -71,7 +71,7 @@ class KernelTarget(Target):
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        prepared[0].run(inputs, (region.allocation,))
+        prepared[0].run(inputs, region.allocation)
 
     def gather(
         self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
@@ -86,7 +86,7 @@ class KernelTarget(Target):
         inputs = [prepared[1], *new]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        return Seen(*prepared[0].run(inputs, (region.allocation,)))
+        return Seen(*prepared[0].run(inputs, region.allocation))
 
     def pace(self, running: list[mx.array], output: mx.array) -> None:
         mx.async_eval(output)
@@ -117,7 +117,7 @@ class KernelTarget(Target):
             prepared = plan.prepared[key] = self._prepare_attend(
                 region, plan, scoring, queries.shape, keys is not None, sinks
             )
-        attend, merge, plan_array = prepared
+        attend, merge, plan_array, several = prepared
         inputs: list[Any] = [plan_array, queries]
         if keys is not None:
             inputs += (keys, values)
@@ -125,8 +125,10 @@ class KernelTarget(Target):
             inputs.append(sinks)
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        out = attend.run(inputs, (region.allocation,))[0]
-        return out if merge is None else merge.run([plan_array, out])[0]
+        out = attend.run(inputs, region.allocation)[0]
+        if merge is not None:
+            out = merge.run([plan_array, out])[0]
+        return out.swapaxes(1, 2) if several else out
 
     def _prepare_attend(
         self,
@@ -136,7 +138,7 @@ class KernelTarget(Target):
         shape: Sequence[int],
         append: bool,
         sinks: mx.array | None,
-    ) -> tuple[Launch, Launch | None, mx.array]:
+    ) -> tuple[Launch, Launch | None, mx.array, bool]:
         n_rows, n_heads, n_queries, _ = shape
         per_split = plan.spec.heads * ceil_div(n_heads // plan.spec.heads * n_queries, 8)
         history = [row.start if row.count else 0 for row in plan.rows]
@@ -155,7 +157,8 @@ class KernelTarget(Target):
             plan.lasting["attend"] = sizes, launches
         fields = uploads.fields_of(plan, scoring, split_tokens, splits)
         attend, merge = launches
-        return attend, merge, self._upload(region, plan, "attend" if append else "reuse", fields)
+        plan_array = self._upload(region, plan, "attend" if append else "reuse", fields)
+        return attend, merge, plan_array, n_queries > 1
 
     def _copying_kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], word: int, **defines: object
@@ -197,7 +200,7 @@ class KernelTarget(Target):
             runs = integers(tuple(n for old, new in some for n in (old.strip, old.slot, *new)))
             words = max(run.length for run, _ in some) * record_format.record_bytes // word
             groups = ceil_div(words, per_group), n_strips, len(some)
-            Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], (source, target))
+            Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], target, source)
 
     def _elementwise(
         self, name: str, inputs: dict[str, mx.array], like: mx.array, **defines: object

@@ -74,14 +74,18 @@ class Launch:
         # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
         self._grid, self._threadgroup = (groups[0] * threads, *groups[1:]), (threads, 1, 1)
 
-    def run(self, inputs: list[Any], allocations: Sequence[Allocation] = ()) -> list[mx.array]:
+    def run(
+        self, inputs: list[Any], storage: Allocation | None = None, source: Allocation | None = None
+    ) -> list[mx.array]:
         """Run the kernel. This is the only way in to storage.
 
         Each allocation adds its buffer and its ticket to the inputs, and takes a new ticket from
         the start of the outputs. That chain is all that orders reads and writes in place.
         """
-        for allocation in allocations:
-            inputs += (allocation.buffer, allocation.ticket)
+        if source is not None:
+            inputs += (source.buffer, source.ticket)
+        if storage is not None:
+            inputs += (storage.buffer, storage.ticket)
         outputs = self._kernel(
             inputs=inputs,
             output_shapes=self._shapes,
@@ -90,13 +94,14 @@ class Launch:
             threadgroup=self._threadgroup,
             stream=_GPU,
         )
-        for allocation in allocations:
-            allocation.ticket = outputs.pop(0)
-            allocation.backlog += self._backlog
-            if allocation.backlog >= MAX_BACKLOG:
+        if source is not None:
+            source.ticket = outputs.pop(0)
+        if storage is not None:
+            storage.ticket = outputs.pop(0)
+            storage.backlog += self._backlog
+            if storage.backlog >= MAX_BACKLOG:
                 # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
                 # ticket this old is long finished, and waiting for it costs nothing.
-                old, allocation.checkpoint = allocation.checkpoint, allocation.ticket
-                allocation.backlog = 0
+                old, storage.checkpoint, storage.backlog = storage.checkpoint, storage.ticket, 0
                 mx.eval(old)
         return outputs

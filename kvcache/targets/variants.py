@@ -132,10 +132,12 @@ class Variants:
             sinks=sinks,
             split=n_splits > n_rows,
         )
-        result = [((n_rows, n_heads, n_queries, dim), dtype)]
+        # With one query the two axes need no swap afterwards.
+        axes = (n_queries, n_heads) if n_queries > 1 else (n_heads, 1)
+        result = [((n_rows, *axes, dim), dtype)]
         merge, outputs = None, result
         if n_splits > n_rows:
-            outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
+            outputs = [((n_splits, *axes, dim + 2), mx.float32)]
             merger = self.kernel(
                 "merge",
                 ["plan", "partials"],
