@@ -16,6 +16,8 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
 import kvcache.lm
 
+_LAST_PASS = 64
+
 
 def _first_token(model: Any, stored: Any, prompt: list[int]) -> float:
     start = time.perf_counter()
@@ -26,6 +28,22 @@ def _first_token(model: Any, stored: Any, prompt: list[int]) -> float:
     wait = time.perf_counter() - start
     reply += [token for token, _ in tokens]
     stored.insert_cache("model", prompt + reply, caches)
+    return wait * 1e3
+
+
+def _in_one_pass(model: Any, stored: Any, prompt: list[int]) -> float:
+    """The same for a loop that samples straight from the prompt's pass."""
+    start = time.perf_counter()
+    caches, rest = stored.fetch_nearest_cache("model", prompt)
+    caches = caches or make_prompt_cache(model)
+    while len(rest) > _LAST_PASS:  # Long chunks need no logits.
+        n = min(2 * K, len(rest) - _LAST_PASS)
+        model(mx.array([rest[:n]]), cache=caches)
+        mx.eval([cache.state for cache in caches])
+        rest = rest[n:]
+    model(mx.array([rest]), cache=caches)[0, -1].argmax().item()
+    wait = time.perf_counter() - start
+    stored.insert_cache("model", prompt, caches)
     return wait * 1e3
 
 
@@ -66,16 +84,18 @@ def run() -> Iterator[Result]:
     edits = ([1000 + i] * 50 for i in itertools.count())
     contestants = (
         lambda: _first_token(ours, stored, shared + next(edits)),
-        lambda: _first_token(peer, stock_stored, shared + next(edits)),
-        lambda: _first_token(peer, LRUPromptCache(), next(edits)),
         lambda: _floor(unmasked, next(edits)),
+        lambda: _first_token(peer, stock_stored, shared + next(edits)),
+        lambda: _in_one_pass(ours, stored, shared + next(edits)),
+        lambda: _in_one_pass(peer, stock_stored, shared + next(edits)),
     )
-    rounds = [[statistics.median(f() for _ in range(3)) for f in contestants] for _ in range(16)]
-    mine, theirs, bare, floor = zip(*rounds[1:], strict=True)
-    for name, other, target, meaning in (
-        ("8K sliding prompt, last 50 edited", theirs, 10, "faster than mlx-lm"),
-        ("against those 50 tokens alone", bare, None, "of mlx-lm with no prefix"),
-        ("against no cache and no attention", floor, None, "of the model alone"),
+    rounds = [[statistics.median(f() for _ in range(3)) for f in contestants] for _ in range(12)]
+    mine, floor, theirs, my_pass, their_pass = zip(*rounds[1:], strict=True)
+    for name, sides, target, meaning in (
+        ("by generate_step", (mine, theirs), 10, "faster than mlx-lm"),
+        ("the same with no cache at all", (floor, theirs), None, "at most, for any cache"),
+        ("in one pass", (my_pass, their_pass), 10, "faster than mlx-lm"),
     ):
-        details = {"median_rounds_ms": [statistics.median(mine), statistics.median(other)]}
-        yield Result(f"First token, {name}", min(mine), min(other), "ms", target, meaning, details)
+        details = {"median_rounds_ms": list(map(statistics.median, sides))}
+        name = f"First token after an edit, {name}"
+        yield Result(name, *map(min, sides), "ms", target, meaning, details)

@@ -175,12 +175,8 @@ class Group:
         offsets = self.cache._ledger.offsets
         return [min(n_tokens, stop - n) for stop, n in zip(self.stops, offsets, strict=True)]
 
-    def offset(self, layer: int) -> int | mx.array:
-        held = self.cache._ledger.layers[layer].held
-        if self.deferred is not None and self.deferred.layer == layer and not self.deferred.stored:
-            held = tuple(n + self.deferred.keys.shape[2] for n in held)
-        if not self.batched:
-            return held[0]
+    def on_device(self, held: tuple[int, ...]) -> mx.array:
+        """Offsets as an array, which all layers of a step share."""
         if self._offsets[0] != held:
             self._offsets = held, mx.array(held)
         return self._offsets[1]

@@ -82,7 +82,11 @@ class KVCacheLayer:
 
     @property
     def offset(self) -> int | mx.array:
-        return self.group.offset(self.index)
+        group = self.group
+        held, deferred = group.cache._ledger.layers[self.index].held, group.deferred
+        if deferred is not None and not deferred.stored and deferred.layer == self.index:
+            held = tuple(n + deferred.keys.shape[2] for n in held)
+        return group.on_device(held) if group.batched else held[0]
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
         progress = self.group.cache._ledger.layers[self.index]

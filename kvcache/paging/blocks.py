@@ -97,9 +97,10 @@ class BlockAllocator:
         """Those that become cached are evicted in this order."""
         pins = self.pins[blocks] - 1
         self.pins[blocks] = pins
-        for block in blocks[pins == 0].tolist():
-            self.live_pages -= self.size.item(block)
-            if self.claims.item(block):
+        loose = blocks[pins == 0]
+        self.live_pages -= int(self.size[loose].sum())
+        for block, claims in zip(loose.tolist(), self.claims[loose].tolist(), strict=True):
+            if claims:
                 self._cached[block] = None
             else:
                 self._release(block)
