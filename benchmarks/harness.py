@@ -1,6 +1,7 @@
 """What the benchmarks share: the shape, the clock, and caches filled to a length."""
 
 import gc
+import operator
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -47,6 +48,8 @@ class Timing:
     median: float
     host: float
     """The part spent building and submitting work. Near `median`, the host is the limit."""
+    best: float
+    """The median of the quickest round."""
 
 
 def memory_budget() -> int:
@@ -80,27 +83,45 @@ def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: 
         totals.append(time.perf_counter() - start)
         previous = out if overlap else None
     mx.eval(out)
-    return Timing(*(statistics.median(times[3:]) * 1e6 / n_layers for times in (totals, hosts)))
+    total, host = (statistics.median(times[3:]) * 1e6 / n_layers for times in (totals, hosts))
+    return Timing(total, host, total)
 
 
 def race(
     steps: Sequence[Callable[[], Any]],
     n_layers: int,
     overlaps: Sequence[bool] = (True, False),
-    rounds: int = 4,
+    rounds: int = 6,
     n: int = 12,
 ) -> list[Timing]:
-    """Each contestant's best median, over rounds in which all take turns.
+    """Each contestant's typical time, over rounds in which all take turns.
 
-    Taking turns gives everybody the same share of a busy host. Overlap does not suit every cache,
-    so each is run with and without.
+    A busy host changes speed between rounds, so times are compared only within one: a contestant's
+    time is its median ratio to the last contestant, times that one's median. Overlap does not suit
+    every cache, so each is run with and without, and keeps the better.
     """
-    timings = [
-        [time_steps(step, n_layers, overlap, n) for step in steps]
+    table = [
+        [[time_steps(step, n_layers, overlap, n) for overlap in overlaps] for step in steps]
         for _ in range(rounds)
-        for overlap in overlaps
     ]
-    return [min(own, key=lambda timing: timing.median) for own in zip(*timings, strict=True)]
+    series = [
+        min(zip(*own, strict=True), key=lambda mode: statistics.median(t.median for t in mode))
+        for own in zip(*table, strict=True)
+    ]
+    reference = [timing.median for timing in series[-1]]
+
+    def typical(times: list[float]) -> float:
+        ratios = map(operator.truediv, times, reference)
+        return statistics.median(ratios) * statistics.median(reference)
+
+    return [
+        Timing(
+            typical([t.median for t in own]),
+            typical([t.host for t in own]),
+            min(t.best for t in own),
+        )
+        for own in series
+    ]
 
 
 def noise(n_rows: int, heads: int, n_tokens: int) -> mx.array:
@@ -179,7 +200,7 @@ def against_stock(
     settings: Sequence[dict[str, Any]] = ({},),
     n_tokens: int = 1,
     make: Callable[[], Any] = stock.KVCache,
-    rounds: int = 4,
+    rounds: int = 6,
 ) -> list[Timing]:
     """Append plus attention: kvcache with each of the `settings`, and last mlx-lm."""
     clean()
@@ -191,6 +212,7 @@ def against_stock(
 
 def compare(name: str, ours: Timing, peer: Timing, target: float | None, **more: Any) -> Result:
     details = {"our_host_us": ours.host, "peer_host_us": peer.host}
+    details["best_rounds_us"] = [ours.best, peer.best]
     return Result(name, ours.median, peer.median, "us", target, details=details, **more)
 
 

@@ -50,7 +50,7 @@ def _one_token() -> Iterator[Result]:
         held = [capacity - 600]
         steps.append(_ours(our_cache(n_layers, held, capacity=capacity), n_layers, 1))
         steps.append(_stock(stock_caches(n_layers, held), 1))
-    timings = race(steps, n_layers, overlaps=[False], rounds=40, n=10)
+    timings = race(steps, n_layers, overlaps=[False], rounds=60, n=6)
     for capacity, ours, peer in zip(_CAPACITIES, timings[::2], timings[1::2], strict=True):
         yield compare(f"Append 1 token, capacity {size_name(capacity)}", ours, peer, 2)
     blocking = [time * 1e6 / n_layers for time in seconds(*steps[:2], n=19)]

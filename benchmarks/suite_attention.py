@@ -46,13 +46,13 @@ def _prefill() -> Result:
 
 def run() -> Iterator[Result]:
     for n in (K, 2 * K, 4 * K, 8 * K, 16 * K, 32 * K, 128 * K):
-        ours, peer = against_stock([n], rounds=10)
+        ours, peer = against_stock([n], rounds=12)
         yield compare(f"Attend, {size_name(n)}", ours, peer, 1.15 if n > 32 * K else 1.5)
     clean()
     at_copy_speed = 128 * K * TOKEN_BYTES / copy_bandwidth() * 1e6
     yield Result("Attend, 128K, bandwidth", ours.median, at_copy_speed, "us", 0.85, "of a copy's")
 
-    ours, peer = against_stock(RAGGED, rounds=1)
+    ours, peer = against_stock(RAGGED, rounds=2)
     yield compare("Attend, 16 rows of 512 to 8,192", ours, peer, 6)
     ours, peer = against_stock([5000], [{"window": 4096}], 4, lambda: stock.RotatingKVCache(4096))
     yield compare("Attend, full ring of 4,096, 4 queries", ours, peer, 2)

@@ -114,7 +114,7 @@ def run() -> Iterator[Result]:
     yield _shared_prompt()
 
     sizes = (64, 256, 128 * K), (256, 256, 128 * K), (256, 2560, 1280 * K)
-    timings = race([_host_step(*size) for size in sizes], 1, overlaps=[False], rounds=8)
+    timings = race([_host_step(*size) for size in sizes], 1, overlaps=[False], rounds=16)
     few, base, many = (timing.host for timing in timings)
     yield Result("Host step, 256 sequences against 4 x 64", base, 4 * few, "us", 0.9, "of linear")
     yield Result("Host step, 256 sequences, 10x the pages", many, base, "us", 0.9, "as fast")

@@ -89,7 +89,7 @@ def run() -> Iterator[Result]:
         lambda: _in_one_pass(ours, stored, shared + next(edits)),
         lambda: _in_one_pass(peer, stock_stored, shared + next(edits)),
     )
-    rounds = [[statistics.median(f() for _ in range(3)) for f in contestants] for _ in range(12)]
+    rounds = [[statistics.median(f() for _ in range(3)) for f in contestants] for _ in range(10)]
     mine, floor, theirs, my_pass, their_pass = zip(*rounds[1:], strict=True)
     for name, sides, target, meaning in (
         ("by generate_step", (mine, theirs), 10, "faster than mlx-lm"),

@@ -31,7 +31,7 @@ def sweep(lengths: list[int], changes: list[dict[str, int]], **options: Any) -> 
 
 
 if __name__ == "__main__":
-    for n in (K // 4, K // 2, K):
+    for n in (K // 2, K, 2 * K):
         sweep([n], _SHORT)
     sweep(RAGGED, _FILLING)
     for bits in (None, 8, 4):
