@@ -7,6 +7,7 @@ from functools import cached_property
 from .errors import RollbackError, StepError
 
 MAX_FUSED_QUERIES = 8
+"""The length up to which every placement can fuse a call. A GPU's tuning may allow more."""
 MAX_TOKENS = 2**30
 """The bound on a capacity or a window. Positions on a sliding layer have none."""
 

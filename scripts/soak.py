@@ -29,6 +29,7 @@ SHAPE = {
     "keep": KEEP,
 }
 BANK = 4096
+CALLS = [1, 1, 1, 1, 2, 4, 8, 14, 30, 50]
 
 
 def seen(tokens: list[int], window: int | None) -> list[int]:
@@ -62,7 +63,7 @@ class Soak:
         self.tolerances += [tolerance] * len(wanted)
 
     def step(self, cache: KVCache, tokens: list[int]) -> None:
-        n, attending = self.random.choice([1, 1, 1, 2, 4, 8, 50]), self.random.random() < 0.5
+        n, attending = self.random.choice(CALLS), self.random.random() < 0.5
         first, watched = self.random.randrange(BANK - n), self.random.randrange(len(WINDOWS))
         tokens += range(first, first + n)
         pieces = [self.bank[:, :, first + i : first + i + n] for i in range(len(WINDOWS) + 1)]
