@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import new_cache
 
+import kvcache.paging.table
 import kvcache.targets
 from kvcache.targets.tuning import Tuning
 
@@ -65,6 +66,12 @@ def make(request, target):
 
 
 @pytest.fixture
+def patched_tables(monkeypatch):
+    """Patch even small page tables rather than send them whole."""
+    monkeypatch.setattr(kvcache.paging.table, "_SMALL", 0)
+
+
+@pytest.fixture
 def long_calls_fused(many_splits, monkeypatch):
     for name in ("metal", "cuda"):
         target = kvcache.targets._targets[name]
@@ -74,8 +81,8 @@ def long_calls_fused(many_splits, monkeypatch):
 
 
 @pytest.fixture
-def many_splits(monkeypatch):
-    """Cut even short rows into splits, and send plans as differences."""
+def many_splits(patched_tables, monkeypatch):
+    """Cut even short rows into splits, and send plans and page tables as differences."""
     for name in ("metal", "cuda"):
         eager = Tuning(4, 512, least_split=16, whole_row=0, slow_uploads=True)
         monkeypatch.setattr(kvcache.targets._targets[name], "tuning", eager)

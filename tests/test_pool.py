@@ -1,5 +1,6 @@
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
@@ -222,6 +223,13 @@ def test_many_threads_share_one_pool(target):
     pool.clear()
     gc.collect()
     assert pages(pool) == (0, 0)
+
+
+def test_a_page_table_that_no_launch_has_used_passes_to_another_thread(target, patched_tables):
+    cache = new_pool().open()[0].fork([0, 0])
+    assert held(cache, row=1) == []
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(lambda: held(feed(cache, [7]), row=1)).result() == [7]
 
 
 def test_one_thread_may_pause_in_mid_step_while_another_works(target):

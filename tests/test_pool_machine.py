@@ -173,7 +173,7 @@ class PoolMachine(RuleBasedStateMachine):
             assert not blocks.claims.any() and blocks.promised_pages == 0
 
 
-def test_a_pool_behaves_as_unshared_caches_do(target):
+def test_a_pool_behaves_as_unshared_caches_do(target, patched_tables):
     examples = 120 if target == "ops" else 25
     run_state_machine_as_test(
         PoolMachine, settings=settings(max_examples=examples, stateful_step_count=30)

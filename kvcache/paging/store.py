@@ -124,7 +124,8 @@ class PagedStore(Store):
             return [allocation.ticket for allocation in self.arenas.allocations]
 
     def hand_over(self, outputs: Sequence[mx.array] = ()) -> None:
-        self.arenas.hand_over(outputs)
+        tables = [table.array for table in self._tables if table.array is not None]
+        self.arenas.hand_over([*outputs, *tables])  # A call that launches nothing makes one too.
 
     def slot_of(self, kind: int, row: int, position: int) -> int:
         return position - self._chains[kind][row].dropped * PAGE_TOKENS

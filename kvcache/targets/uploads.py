@@ -44,14 +44,14 @@ def fields_of(
 
 def resident(made_on_host: mx.array) -> mx.array:
     """A copy that is a kernel's output, so that it can lie in device memory."""
-    array = mx.maximum(made_on_host, made_on_host)
-    mx.async_eval(array)
-    return array
+    return mx.maximum(made_on_host, made_on_host)
 
 
 @lru_cache(maxsize=256)
 def constants(values: tuple[int, ...]) -> mx.array:
-    return resident(mx.array(values, mx.int32))
+    array = resident(mx.array(values, mx.int32))
+    mx.async_eval(array)  # Any thread may get it next.
+    return array
 
 
 def by_difference(last_plans: dict[Any, Any], purpose: Any, fields: list[int]) -> mx.array:
