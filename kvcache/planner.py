@@ -12,8 +12,6 @@ from .positions import Ledger
 from .step import Step
 from .store import Store
 
-_LAYERS_PER_SUBMISSION = 8
-
 
 class Planner:
     """Every layer's call lies between begin() and finish(), so both are kept short."""
@@ -108,8 +106,5 @@ class Planner:
         if not ledger.ahead and (self.hands_over or step.may_trail):
             # With the output, the device gets the whole step at once and can overlap its parts.
             step.store.hand_over([out] if out is not None and self.hands_over else ())
-        elif step.is_long and out is not None:
-            if step.is_heavy:
-                step.store.target.pace(step.running, out)
-            elif step.writes and len(ledger.ahead) % _LAYERS_PER_SUBMISSION == 0:
-                step.store.target.schedule([out])  # The device starts while the host builds on.
+        elif out is not None and step.is_heavy:
+            step.store.target.pace(step.running, out)
