@@ -1,4 +1,4 @@
-"""A batch's page table on the device, kept current at the cost of what changes."""
+"""A batch's page table on the device, kept current at a cost that its size does not set."""
 
 from collections.abc import Sequence
 
