@@ -8,7 +8,7 @@ import numpy as np
 from ..targets.uploads import resident
 from .chain import Chain, as_numpy
 
-_SMALL = 2048  # Up to so many entries, sending a whole table is quicker than patching it.
+_SMALL = 2048  # Up to so many entries, a table is sent whole: one upload, where a patch takes two.
 
 
 class PageTable:

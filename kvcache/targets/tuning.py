@@ -19,7 +19,7 @@ class Tuning:
     most_queries: int = 0
     """Calls past MAX_FUSED_QUERIES are fused up to this length, where that is safe."""
     most_scores: int = 0
-    """A bound on those calls' queries x heads x history, past which a gather is quicker."""
+    """A bound on those calls' queries x heads x history, which the kernel's time follows."""
 
 
 # Measured on Hopper: see docs/benchmarks.md.
