@@ -92,6 +92,7 @@ def _cases(target: Target) -> dict[str, Callable[[], None]]:
         "append and read, wrapped ring": _ring,
     }
     if isinstance(target, KernelTarget):
+        cases["upload"] = partial(selftest.check_uploads, target)
         for name, record_format, paged in (
             ("bfloat16", Format(mx.bfloat16, 128, 128), False),
             ("float16, paged", Format(mx.float16, 64, 64), True),

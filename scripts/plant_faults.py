@@ -17,6 +17,7 @@ FAULTS = [
     ("metal_src/merge.metal", "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "attention"),
     ("metal_src/gather.metal", "token < plan[kv::KEEP]", "token < 0", "attention"),
     ("metal_src/quantize.h", "+ 0xffffu) >> 16", "+ 0x8000u) >> 16", "quantized"),
+    ("metal_src/upload.metal", "? c11_strides[axis]", "? c1_strides[axis]", "uploads"),
     (
         "kvcache/targets/launcher.py",
         "storage.ticket = outputs.pop(0)",

@@ -5,6 +5,7 @@ import os
 import re
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from emulator import metal_rules
 from emulator.compiler import compile_kernel
@@ -14,7 +15,7 @@ from kvcache.formats import Format
 from kvcache.layout import LayerSpec
 from kvcache.plan import Plan, RowPlan, Run
 from kvcache.positions import Retention
-from kvcache.targets import sources
+from kvcache.targets import carriers, sources
 from kvcache.targets.base import Region, Scoring
 from kvcache.targets.kernels import KernelTarget
 
@@ -103,9 +104,16 @@ def test_other_kernels(generated, clang, size):
     check_all(found)
 
 
+def test_the_upload_kernel(generated, clang):
+    target, found = generated
+    carriers.carried(target._variants, np.ones(1, np.int32), 8)
+    assert len(found) == 1
+    check_all(found)
+
+
 def test_the_matrix_leaves_out_no_kernel():
     names = {"attend", "merge", "append", "gather", "transfer"}
-    names |= {"saxpy", "kv_cache_copy", "delay", "copy"}
+    names |= {"saxpy", "kv_cache_copy", "delay", "copy", "upload"}
     assert {path.stem for path in sources.FOLDER.glob("*.metal")} == names
 
 

@@ -88,7 +88,7 @@ class PagedStore(Store):
 
     @cached_property
     def _tables(self) -> list[PageTable]:
-        return list(map(PageTable, self._chains))
+        return [PageTable(chains, self.target.upload) for chains in self._chains]
 
     def close(self) -> None:
         with self.arenas.bookkeeping():

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..targets.uploads import resident
+from ..targets.uploads import Upload
 from .chain import Chain, as_numpy
 
-_SMALL = 2048  # Up to so many entries, a table is sent whole: one upload, where a patch takes two.
+_SMALL = 512  # Up to so many entries, sending a table whole is less work than a patch.
 
 
 class PageTable:
@@ -17,8 +17,8 @@ class PageTable:
     It is an ordinary MLX value, so a launch that is still pending keeps the version it was given.
     """
 
-    def __init__(self, chains: Sequence[Chain]) -> None:
-        self._chains = chains
+    def __init__(self, chains: Sequence[Chain], upload: Upload) -> None:
+        self._chains, self._upload = chains, upload
         self.array: mx.array | None = None
         self._stale: dict[int, int] = {}
 
@@ -47,7 +47,7 @@ class PageTable:
         table = np.zeros((len(chains), width, lanes), np.int32)
         for row, chain in enumerate(chains):
             table[row, : len(chain.blocks)] = pages[as_numpy(chain.blocks), :lanes]
-        return resident(mx.array(table))
+        return self._upload(table.ravel()).reshape(table.shape)
 
     def _patched(self, array: mx.array) -> mx.array:
         places: list[int] = []
@@ -60,5 +60,7 @@ class PageTable:
         if not places:
             return array
         flat = array.reshape(-1, lanes)
-        flat[mx.array(places)] = mx.array(self._chains[0].allocator.pages[blocks, :lanes])
+        pages = self._chains[0].allocator.pages[blocks, :lanes]
+        sent = self._upload(np.concatenate([places, pages.ravel()], dtype=np.int32))
+        flat[sent[: len(places)]] = sent[len(places) :].reshape(pages.shape)
         return flat.reshape(array.shape)

@@ -85,6 +85,7 @@ def _failure(target: KernelTarget, record_format: Format | None, paged: bool) ->
         if key not in _failures:
             try:
                 if record_format is None:
+                    selftest.check_uploads(target)
                     selftest.check_ordering(target)
                 else:
                     selftest.check_format(target, record_format, paged)

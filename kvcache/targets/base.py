@@ -10,7 +10,7 @@ import mlx.core as mx
 from ..formats import Format
 from ..layout import LayerSpec
 from ..plan import Plan, Run
-from .uploads import constants
+from .uploads import Integers, constants, from_host
 
 
 class Allocation:
@@ -106,6 +106,10 @@ class Target(ABC):
         record_format: Format,
     ) -> None:
         """Copy runs of equal length, each over `n_strips` consecutive strips."""
+
+    def upload(self, values: Integers) -> mx.array:
+        """A flat array for launches to read. It may be lazy."""
+        return from_host(values)
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         """Start the work behind these tickets, so that any thread can take it from there."""

@@ -10,6 +10,7 @@ from ..layout import MAX_ROWS, LayerSpec
 from ..plan import Plan, Run
 from . import tuning, uploads
 from .base import Allocation, Region, Scoring, Seen, Target
+from .carriers import MOST_CARRIED, carried
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
 from .variants import STORAGE, Variants, ceil_div, element_type
 
@@ -32,12 +33,26 @@ class KernelTarget(Target):
         self.tuning = tuning.CUDA if name == "cuda" else tuning.METAL
         self._variants = Variants(cuda=name == "cuda")
 
-    def _upload(self, region: Region, plan: Plan, purpose: str, fields: list[int]) -> mx.array:
+    def upload(self, values: uploads.Integers) -> mx.array:
+        if self.tuning.slow_uploads:
+            used = values.nonzero()[0]
+            n_used = used.item(-1) + 1 if len(used) else 0
+            if n_used <= MOST_CARRIED:
+                return carried(self._variants, values[:n_used], len(values))
+        return super().upload(values)
+
+    def _plan_array(self, region: Region, plan: Plan, purpose: str, fields: list[int]) -> mx.array:
         if self.tuning.slow_uploads:
             return uploads.by_difference(
-                region.allocation.last_plans, (purpose, id(plan.spec)), fields
+                region.allocation.last_plans, (purpose, id(plan.spec)), fields, self.upload
             )
         return mx.array(fields, mx.int32)
+
+    def _runs_array(self, moves: Sequence[tuple[Run, Run]]) -> mx.array:
+        runs = tuple(n for old, new in moves for n in (old.strip, old.slot, *new))
+        if self.tuning.slow_uploads:
+            return uploads.recent(runs + (0,) * (LEAST_DEVICE_SIZE - len(runs)), self.upload)
+        return integers(runs)
 
     def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
         size = record_format.record_bytes
@@ -66,7 +81,7 @@ class KernelTarget(Target):
             launch = plan.lasting.get("append")
             if launch is None:
                 launch = plan.lasting["append"] = self._variants.append(plan)
-            plan_array = self._upload(region, plan, "append", uploads.fields_of(plan))
+            plan_array = self._plan_array(region, plan, "append", uploads.fields_of(plan))
             prepared = plan.prepared["append"] = launch, plan_array
         inputs = [prepared[1], keys, values]
         if plan.table is not None:
@@ -81,7 +96,7 @@ class KernelTarget(Target):
         if prepared is None:
             prepared = plan.prepared[key] = (
                 self._variants.gather(plan, bool(new), screen),
-                self._upload(region, plan, "gather", uploads.fields_of(plan)),
+                self._plan_array(region, plan, "gather", uploads.fields_of(plan)),
             )
         inputs = [prepared[1], *new]
         if plan.table is not None:
@@ -157,7 +172,7 @@ class KernelTarget(Target):
             plan.lasting["attend"] = sizes, launches
         fields = uploads.fields_of(plan, scoring, split_tokens, splits)
         attend, merge = launches
-        plan_array = self._upload(region, plan, "attend" if append else "reuse", fields)
+        plan_array = self._plan_array(region, plan, "attend" if append else "reuse", fields)
         return attend, merge, plan_array, n_queries > 1
 
     def _copying_kernel(
@@ -197,7 +212,7 @@ class KernelTarget(Target):
         )
         for first in range(0, len(moves), MAX_ROWS):
             some = moves[first : first + MAX_ROWS]
-            runs = integers(tuple(n for old, new in some for n in (old.strip, old.slot, *new)))
+            runs = self._runs_array(some)
             words = max(run.length for run, _ in some) * record_format.record_bytes // word
             groups = ceil_div(words, per_group), n_strips, len(some)
             Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], target, source)

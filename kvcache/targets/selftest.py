@@ -15,6 +15,7 @@ from ..layout import LayerSpec
 from ..plan import PAGE_TOKENS, Plan, RowPlan, Run
 from ..positions import Retention
 from .base import Region, Scoring, Target
+from .carriers import MOST_CARRIED
 from .kernels import KernelTarget
 from .ops import OpsTarget
 
@@ -44,6 +45,14 @@ def _noise(seed: int, n_tokens: int, dim: int, dtype: mx.Dtype) -> mx.array:
     # From numpy, to leave MLX's random state as the user seeded it.
     rows = np.random.default_rng(seed).standard_normal((1, 1, n_tokens, dim), np.float32)
     return mx.array(rows).astype(dtype)
+
+
+def check_uploads(target: KernelTarget) -> None:
+    """Carriers rest on MLX passing strides on as they were given."""
+    values = np.random.default_rng(0).integers(-(2**31), 2**31, MOST_CARRIED, np.int32)
+    wrong = (np.array(target.upload(values)) != values).sum()
+    if wrong:
+        raise SelfTestFailure(f"{wrong} of {len(values)} uploaded integers are wrong")
 
 
 def check_format(target: KernelTarget, record_format: Format, paged: bool) -> None:
