@@ -5,6 +5,7 @@ hash to collide, and the child that shares most of a block is next to where the 
 Tokens are held as bytes, which compare without a look at each number.
 """
 
+import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
@@ -28,8 +29,11 @@ def token_ids(tokens: Any) -> "array[int]":
     try:
         if isinstance(tokens, str | bytes | bytearray):
             raise TypeError
-        return array("q", tokens.tolist() if hasattr(tokens, "shape") else tokens)
-    except (TypeError, OverflowError):
+        ids = tokens.tolist() if hasattr(tokens, "shape") else tokens
+        if type(ids) is list:  # struct converts one in half the time that array takes.
+            return array("q", struct.pack(f"{len(ids)}q", *ids))
+        return array("q", ids)
+    except (TypeError, OverflowError, struct.error):
         raise TypeError(
             f"`tokens` must be a flat sequence of 64-bit token ids, not {repr(tokens)[:60]}."
         ) from None
