@@ -48,13 +48,21 @@ def _in_one_pass(model: Any, stored: Any, prompt: list[int]) -> float:
 
 
 class _NoCache:
-    """Stores nothing, but has the keys and values computed."""
+    """Stores nothing, but has the keys and values computed. One serves all layers."""
 
-    offset, state = 0, ()
+    offset = 0
+    _latest: tuple[mx.array, ...] = ()
 
     def update_and_fetch(self, *arrays: mx.array) -> tuple[mx.array, ...]:
-        self.state = arrays
+        self._latest = arrays
         return arrays
+
+    @property
+    def state(self) -> None:
+        """Submits the pass and does not wait for it, as kvcache does for a prompt this short."""
+        if self._latest:
+            mx.async_eval(self._latest)
+            self._latest = ()
 
 
 def _no_attention(queries: mx.array, keys: mx.array, values: mx.array, **_: Any) -> mx.array:
@@ -65,7 +73,7 @@ def _floor(model: Any, prompt: list[int]) -> float:
     """The wait if a cache and its attention cost nothing."""
     with mock.patch.object(stock_llama, "scaled_dot_product_attention", _no_attention):
         start = time.perf_counter()
-        caches = [_NoCache() for _ in model.layers]
+        caches = [_NoCache()] * len(model.layers)
         tokens = generate_step(mx.array(prompt), model, prompt_cache=caches, max_tokens=4)
         next(tokens)
         wait = time.perf_counter() - start

@@ -16,7 +16,7 @@ from .store import Store
 class Planner:
     """Every layer's call lies between begin() and finish(), so both are kept short."""
 
-    __slots__ = ("_calls", "_kind_of", "_ledger", "_steps", "capacity", "hands_over")
+    __slots__ = ("_calls", "_kind_of", "_ledger", "_steps", "capacity", "hands_over", "may_run_on")
 
     def __init__(self, store: Store, ledger: Ledger, capacity: int) -> None:
         self._kind_of, self._ledger, self.capacity = store.layout.kind_of, ledger, capacity
@@ -24,6 +24,10 @@ class Planner:
         self._steps: dict[int, Step] = {}
         self.hands_over = True
         """Whether each whole step is submitted here, rather than by the caller."""
+        self.may_run_on = False
+        """Whether the last whole step was a short prompt that was submitted here and gathered
+        nothing. Waiting for it would free little memory, and only leave the host idle.
+        """
 
     def forget(self) -> None:
         """Drop the planned steps, after a change to what they were planned for."""
@@ -101,6 +105,10 @@ class Planner:
             completed = len(ledger.ahead) == len(ledger.layers) and ledger.catch_up()
             ledger.interrupted = None
             if completed:
+                self.may_run_on = step.is_long and all(
+                    other.is_long and other.fused and not other.is_heavy
+                    for other in self._steps.values()
+                )
                 self._steps.clear()
                 step.store.settle(ledger)
         if not ledger.ahead and (self.hands_over or step.may_trail):

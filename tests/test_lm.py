@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import architectures
@@ -319,6 +320,31 @@ def test_save_and_load_prompt_cache(target, build, tmp_path, name):
     assert greedy(model, PROMPT[40:], prompt_cache=caches) == greedy(build(name), PROMPT)
     if name != "falcon_h1":
         assert KVCache.load(path).offsets == [40]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_bytes": "4MB"}], ids=["contiguous", "paged"])
+def test_only_a_short_fused_prompt_is_not_waited_for(kernels, long_calls_fused, build, options):
+    model = build(attached=True, **options)
+    caches = make_prompt_cache(model)
+    # The rings cannot fuse 40 tokens, though the global layers can.
+    for first, stop, expected in ((0, 40, True), (40, 52, False), (52, 53, True)):
+        model(mx.array([PROMPT[first:stop]]), cache=caches)
+        assert {cache.state["ticket"] is not None for cache in caches} == {expected}
+
+
+@pytest.mark.parametrize("options", [{}, {"max_bytes": "4MB"}], ids=["contiguous", "paged"])
+def test_a_prompt_that_was_not_waited_for_is_whole(
+    kernels, long_calls_fused, build, tmp_path, options
+):
+    model, path = build(attached=True, **options), str(tmp_path / "prompt.safetensors")
+    wanted = greedy(build(), PROMPT)
+    assert greedy(model, PROMPT, prefill_step_size=12) == wanted
+    caches = make_prompt_cache(model)
+    model(mx.array([PROMPT[:12]]), cache=caches)
+    assert caches[0].state["ticket"] is None
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(stock.save_prompt_cache, path, caches).result()
+    assert greedy(model, PROMPT[12:], prompt_cache=stock.load_prompt_cache(path)) == wanted
 
 
 def test_a_cache_from_another_model_is_refused(build):

@@ -24,13 +24,16 @@ _loading = threading.local()
 class _State(dict[str, Any]):
     """`state` is both evaluated after each prefill chunk and saved.
 
-    mx.eval walks the dict itself and finds a ticket. Saving calls items(), and gets the tokens:
-    those of all layers from the first one, and from the others only their number.
+    mx.eval walks the dict itself and finds a ticket, unless there is no need to wait. Saving calls
+    items(), and gets the tokens: those of all layers from the first one, and from the others only
+    their number.
     """
 
     def __init__(self, layer: "KVCacheLayer") -> None:
-        super().__init__(ticket=layer.group.cache._store.regions[layer.index].allocation.ticket)
-        self._layer = layer
+        self._layer, cache = layer, layer.group.cache
+        waits = cache._ledger.mid_step or not cache._planner.may_run_on
+        ticket = cache._store.regions[layer.index].allocation.ticket
+        super().__init__(ticket=ticket if waits else None)
 
     def items(self) -> Any:
         group, index = self._layer.group, self._layer.index

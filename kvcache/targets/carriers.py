@@ -19,7 +19,7 @@ _NAMES = [f"c{i}" for i in range(15)]  # Two buffers each and the output are all
 _PER_CARRIER = 2 * len(_SHAPE)
 _PER_LAUNCH = _PER_CARRIER * len(_NAMES)
 MOST_CARRIED = 3 * _PER_LAUNCH
-"""Beyond this, making the views takes about as long as an array made on the host."""
+"""Each view costs the host some microseconds, so longer arrays are simply made there."""
 
 
 @cache
