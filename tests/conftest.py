@@ -66,6 +66,26 @@ def make(request, target):
 
 
 @pytest.fixture
+def build():
+    """Tiny models, detached afterwards so that no patched module outlives its test."""
+    import tiny_models  # Here, so that the other tests run without mlx-lm.
+
+    from kvcache.lm import attach, detach
+
+    models = []
+
+    def builder(name="gemma3_text", attached=False, seed=0, **options):
+        models.append(tiny_models.build(name, seed))
+        if attached or options:
+            attach(models[-1], **options)
+        return models[-1]
+
+    yield builder
+    for model in models:
+        detach(model)
+
+
+@pytest.fixture
 def patched_tables(monkeypatch):
     """Patch even small page tables rather than send them whole."""
     monkeypatch.setattr(kvcache.paging.table, "_SMALL", 0)
