@@ -43,4 +43,4 @@ echo "== MLX $oldest"
 $uv pip install -q --python env "kvcache[test] @ $wheel" "mlx==$oldest"
 cd "$root"
 "$scratch/env/bin/python" -m pytest -q -n auto -m "not real_model" \
-  tests/test_{cache,attention,quantized,files,memory,targets,pool,lm}.py
+  tests/test_{cache,attention,quantized,files,memory,targets,uploads,pool,lm,lm_prompts}.py
