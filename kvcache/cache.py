@@ -1,28 +1,37 @@
 """KVCache, the class that users hold."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
-from . import files, snapshot, targets
-from .arguments import index, integer, one_each, plain, show_bytes
-from .call import cast, check_array
-from .contiguous import ContiguousStore
-from .device import refuse_transforms
+from . import targets
 from .errors import KVCacheError, TrimPastStartError
-from .formats import dtype_name
-from .layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
-from .planner import Planner
-from .positions import MAX_TOKENS, Ledger
-from .step import gather
-from .store import Store
+from .files import saved as files
+from .files import snapshot
+from .layer_view import LayerView, Lengths
+from .spec.arguments import index, integer, one_each, plain, show_bytes
+from .spec.device import refuse_transforms
+from .spec.formats import dtype_name
+from .spec.layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
+from .spec.positions import REWINDING, Ledger
+from .spec.retention import MAX_TOKENS
+from .step.call import cast, check_array
+from .step.planner import Planner
+from .step.step import gather
+from .storage.contiguous import ContiguousStore
+from .storage.store import Store
 
-if TYPE_CHECKING:
-    from .pool import Pool
+T = TypeVar("T")
 
-Lengths = int | Sequence[int] | mx.array | None
+
+class PoolLike(Protocol):
+    """What a cache asks of the Pool that it is loaded into."""
+
+    def _store_for(
+        self, saved: snapshot.Snapshot, target: str | None
+    ) -> tuple[Store, snapshot.Snapshot]: ...
 
 
 class KVCache:
@@ -54,6 +63,9 @@ class KVCache:
 
     metadata: dict[str, str]
     """What save() stores by default, and what load() found."""
+    checkpoint: list[mx.array] | None = None
+    """From a Pool with `checkpoints`: the arrays that were valid where open() left off."""
+    _pool: PoolLike | None = None
     _consumed_by = ""
 
     def __init__(
@@ -102,8 +114,9 @@ class KVCache:
         self.metadata = {}
 
     @classmethod
-    def _of(cls, store: Store, ledger: Ledger, capacity: int) -> "KVCache":
+    def _of(cls, store: Store, ledger: Ledger, capacity: int, pool: PoolLike | None) -> "KVCache":
         cache = cls.__new__(cls)
+        cache._pool = pool
         cache._set_up(store, ledger, capacity)
         return cache
 
@@ -116,10 +129,10 @@ class KVCache:
             )
         return self._live_store
 
-    def _consume(self, by: str) -> None:
-        self._store.close()
-        self._live_store, self._consumed_by = None, by
+    def _consume(self, by: str) -> Store:
         self._planner.forget()
+        store, self._live_store, self._consumed_by = self._store, None, by
+        return store
 
     def append(self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths = None) -> None:
         """Store `[batch, n_kv_heads, tokens, dim]` keys and values.
@@ -128,12 +141,16 @@ class KVCache:
         """
         store = self._live_store or self._store  # The property only to raise: it costs a call.
         with store.guard:
-            step = self._planner.begin(store, layer, None, keys, values, lengths)
-            if step.writes:
-                if step.casts:
-                    keys, values = cast(keys, self._layout.dtype), cast(values, self._layout.dtype)
-                step.write(store.regions[layer], keys, values)
-            self._planner.finish(layer, step)
+            try:
+                step = self._planner.begin(store, layer, None, keys, values, lengths)
+                if step.writes:
+                    if step.casts:
+                        keys, values = (cast(x, self._layout.dtype) for x in (keys, values))
+                    step.write(store.regions[layer], keys, values)
+                self._planner.finish(layer, step)
+            except BaseException:
+                self._planner.abandon(store)
+                raise
 
     def attend(
         self,
@@ -146,6 +163,7 @@ class KVCache:
         lengths: Lengths = None,
         softcap: float | None = None,
         sinks: mx.array | None = None,
+        latent: bool = False,
     ) -> mx.array:
         """Append `keys` and `values`, and give causal attention over what the layer holds.
 
@@ -154,35 +172,61 @@ class KVCache:
         `scale` defaults to `head_dim ** -0.5`. `softcap` turns a score s into
         `softcap * tanh(s / softcap)`. `sinks` holds one logit per query head, which joins the
         softmax without a value.
+
+        With `latent`, a query is `head_dim + value_dim` long and meets each key and value side by
+        side, and the result is a weighted sum of the keys. That is multi-head latent attention,
+        with the latent stored as the key and the rotary part as the value.
         """
-        store = self._live_store or self._store
+        store, planner = self._live_store or self._store, self._planner
+        if queries is None or sinks is not None:
+            check_array("queries", queries, (None,) * 4, layer)
+        if sinks is not None:
+            check_array("sinks", sinks, (queries.shape[1],), layer)
+            sinks = cast(sinks, mx.float32) if sinks.dtype == mx.float64 else sinks
         with store.guard:
-            if queries is None or sinks is not None:
-                check_array("queries", queries, (None,) * 4, layer)
-            if sinks is not None:
-                check_array("sinks", sinks, (queries.shape[1],), layer)
-                sinks = cast(sinks, mx.float32) if sinks.dtype == mx.float64 else sinks
-            step = self._planner.begin(store, layer, queries, keys, values, lengths, scale, softcap)
-            out_dtype = None
-            if step.casts:
-                dtype, out_dtype = self._layout.dtype, queries.dtype
-                queries = cast(queries, dtype)
-                if keys is not None and values is not None:
-                    keys, values = cast(keys, dtype), cast(values, dtype)
-            out = step.attend(store.regions[layer], queries, keys, values, sinks)
-            self._planner.finish(layer, step, out)
+            try:
+                step = planner.begin(
+                    store, layer, queries, keys, values, lengths, scale, softcap, latent
+                )
+                out_dtype = None
+                if step.casts:
+                    dtype, out_dtype = self._layout.dtype, queries.dtype
+                    queries = cast(queries, dtype)
+                    if keys is not None and values is not None:
+                        keys, values = cast(keys, dtype), cast(values, dtype)
+                out = step.attend(store.regions[layer], queries, keys, values, sinks)
+                planner.finish(layer, step, out)
+            except BaseException:
+                planner.abandon(store)
+                raise
         return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
 
-    def _extend(
-        self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths
-    ) -> list[tuple[slice, mx.array, mx.array]]:
-        """append(), returning what the new tokens see, for models that attend by themselves."""
-        store, dtype = self._store, self._layout.dtype
+    def layer(self, layer: int) -> LayerView:
+        """One layer's shape, offsets and state, and a way to attend to its keys by hand."""
+        return LayerView(self, index("layer", layer, len(self._ledger.layers)))
+
+    def run_step(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `forward`, which gives every layer its tokens, and return its result.
+
+        This is quicker than bare calls, which each look out for transforms and for other threads.
+        The caller evaluates the result. On a pool, other threads wait until `forward` ends.
+        """
+        store, planner = self._store, self._planner
+        self._ledger.require_whole("take more tokens")
+        refuse_transforms()
         with store.guard:
-            step = self._planner.begin(store, layer, None, keys, values, lengths)
-            blocks = step.extend(store.regions[layer], cast(keys, dtype), cast(values, dtype))
-            self._planner.finish(layer, step)
-        return [(rows, seen.keys, seen.values) for rows, seen in blocks]
+            try:
+                planner.deferring = True
+                result = forward(*args, **kwargs)
+                planner.deferring = False
+                self._ledger.require_whole("go on")
+                if store.shared:
+                    store.submit()
+            except BaseException:
+                planner.deferring = False
+                planner.abandon(store)
+                raise
+        return result
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.
@@ -196,20 +240,19 @@ class KVCache:
         refuse_transforms()
         first = 0 if row is None else index("row", row, len(ledger.offsets))
         held = ledger.layers[layer].held[first : None if row is None else first + 1]
-        window = self._layout.layers[layer].retention.window
-        if len({n if window is None else min(n, window) for n in held}) > 1:
+        if len(set(map(self._layout.layers[layer].retention.n_seen, held))) > 1:
             raise ValueError(
                 f"The rows of layer {layer} hold {list(held)} tokens, which no one array fits. "
                 "Pass `row` to read them one by one."
             )
         starts, counts = [max(n - 1, 0) for n in held], [min(n, 1) for n in held]
-        with store.guard:
+
+        def copy_out() -> tuple[mx.array, mx.array]:
             plan = store.plan(self._layout.kind_of[layer], starts, counts, first_row=first)
             seen = gather(store, store.regions[layer], plan)
-            keys, values = store.target.detach(seen.keys), store.target.detach(seen.values)
-            if not ledger.ahead:
-                store.hand_over()
-        return keys, values
+            return store.target.detach(seen.keys), store.target.detach(seen.values)
+
+        return store.exclusively(copy_out)
 
     def trim(self, n: int | Sequence[int]) -> None:
         """Forget the newest `n` tokens (one number, or one per row), exactly.
@@ -234,15 +277,17 @@ class KVCache:
         self._rewind([0 if i in emptied else offset for i, offset in enumerate(offsets)])
 
     def _rewind(self, offsets: Sequence[int]) -> None:
-        store, unfinished = self._store, self._ledger.mid_step
-        self._ledger.check_rewind(offsets)
+        store, ledger = self._store, self._ledger
+        ledger.check_rewind(offsets)
         refuse_transforms()
-        self._ledger.rewind(offsets)
-        self._planner.forget()
-        store.settle(self._ledger)
-        if unfinished:
-            with store.guard:
-                store.hand_over()
+        with store.guard:
+            if ledger.mid_step:
+                store.submit()
+            ledger.interrupted, self.checkpoint = REWINDING, None
+            self._planner.forget()
+            ledger.rewind(offsets)
+            store.deallocate(ledger)
+            ledger.interrupted = None
 
     def fork(self, rows: Sequence[int] | None = None) -> "KVCache":
         """An independent cache with these rows, all by default. A row may be named many times.
@@ -277,8 +322,21 @@ class KVCache:
         rows = [(cache, row) for cache in caches for row in range(len(cache.offsets))]
         joined = KVCache._assemble(rows, "be joined", moving=True)
         for cache in caches:
-            cache._consume("KVCache.join()")
+            cache._consume("KVCache.join()").close()
         return joined
+
+    @staticmethod
+    def from_rows(rows: Iterable[tuple["KVCache", int]]) -> "KVCache":
+        """One batch of these (cache, row) pairs, for an engine that reshapes its batches.
+
+        The caches stay as they are. On a pool, each row shares its reservation with its source.
+        """
+        picked = []
+        for cache, row in rows:
+            if not isinstance(cache, KVCache):
+                raise TypeError(f"from_rows() takes (KVCache, row) pairs, not {(cache, row)!r}.")
+            picked.append((cache, index("row", row, len(cache.offsets))))
+        return KVCache._assemble(picked, "be batched", moving=True)
 
     @staticmethod
     def _assemble(
@@ -292,7 +350,7 @@ class KVCache:
                 continue
             if difference := first._layout.difference(cache._layout):
                 raise ValueError(f"Caches of different shapes cannot {action}: {difference}.")
-            if cache.target != first.target or cache._store.arenas is not first._store.arenas:
+            if cache.target != first.target or cache._pool is not first._pool:
                 raise ValueError(
                     f"Caches on different targets or pools cannot {action}: {first!r} and "
                     f"{cache!r}. Move one over with save() and KVCache.load()."
@@ -304,7 +362,9 @@ class KVCache:
     def _derive(
         self, rows: Sequence[tuple[Store, int]], ledger: Ledger, capacity: int, moving: bool
     ) -> "KVCache":
-        made = KVCache._of(self._store.of_rows(rows, ledger, capacity, moving), ledger, capacity)
+        refuse_transforms()
+        store = self._store.of_rows(rows, ledger, capacity, moving)
+        made = KVCache._of(store, ledger, capacity, self._pool)
         made.metadata = dict(self.metadata)
         return made
 
@@ -317,26 +377,69 @@ class KVCache:
         self._ledger.require_whole("be saved")
         return snapshot.take(store, self._ledger, self.capacity, metadata)
 
+    def to_arrays(self) -> dict[str, mx.array]:
+        """What save() would write, for an engine that keeps it in a file of its own."""
+        description, tensors = files.pack(self._snapshot(self.metadata))
+        return {"description": mx.array(list(description.encode()), mx.uint8), **tensors}
+
+    @classmethod
+    def from_arrays(
+        cls, arrays: Mapping[str, mx.array], target: str | None = None, pool: PoolLike | None = None
+    ) -> "KVCache":
+        """The reverse of to_arrays(), with the checks of load()."""
+        return cls._restore(files.unpack_arrays(arrays), target, pool)
+
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], target: str | None = None, pool: "Pool | None" = None
+        cls, path: str | os.PathLike[str], target: str | None = None, pool: PoolLike | None = None
     ) -> "KVCache":
         """Continue from a file written by save(), or by mlx-lm's save_prompt_cache()."""
         return cls._restore(files.read(path), target, pool)
 
+    def quantized(self, key_bits: int | None, value_bits: int | None) -> "KVCache":
+        """A copy outside any pool, with its rows converted to these bits."""
+        bits: dict[str, Any] = {"key_bits": key_bits, "value_bits": value_bits}
+        layout = Layout(**self.options | bits)
+        return self._restore(snapshot.converted(self._snapshot(self.metadata), layout), self.target)
+
     @classmethod
     def _restore(
-        cls, saved: snapshot.Snapshot, target: str | None = None, pool: "Pool | None" = None
+        cls, saved: snapshot.Snapshot, target: str | None = None, pool: PoolLike | None = None
     ) -> "KVCache":
         n_rows = len(saved.ledger.offsets)
         if pool is None:
             store = _contiguous_store(saved.layout, target, n_rows, saved.capacity, saved.reserve)
+            store.origins = list(saved.origins) or store.origins
         else:
             store, saved = pool._store_for(saved, target)
         snapshot.restore(saved, store)
-        cache = cls._of(store, saved.ledger, saved.capacity)
+        cache = cls._of(store, saved.ledger, saved.capacity, pool)
         cache.metadata = dict(saved.metadata)
         return cache
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The shape and format, as the arguments of KVCache or Pool that give the same."""
+        return self._layout.options()
+
+    @property
+    def pool(self) -> Any:
+        """The Pool that this cache draws from, or None."""
+        return self._pool
+
+    @property
+    def mid_step(self) -> bool:
+        """Whether a step is unfinished, or was interrupted."""
+        return self._ledger.mid_step
+
+    @property
+    def state_bytes(self) -> int:
+        """Recurrent state that the caller holds beside this cache. Set it for Pool.stats()."""
+        return self._store.state_bytes
+
+    @state_bytes.setter
+    def state_bytes(self, n_bytes: int) -> None:
+        self._store.state_bytes = integer("state_bytes", n_bytes, 0)
 
     @property
     def offsets(self) -> list[int]:
@@ -360,9 +463,9 @@ class KVCache:
         held = max(max(progress.held) for progress in self._ledger.distinct())
         least = 1 if self._layout.first_global is None else max(held, 1)
         capacity = integer("capacity", capacity, least, MAX_TOKENS)
+        self._planner.forget()
         self._store.extend_to(capacity)
         self._planner.capacity = capacity
-        self._planner.forget()
 
     @property
     def nbytes(self) -> int:

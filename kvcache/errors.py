@@ -21,6 +21,10 @@ class CacheFileError(KVCacheError, ValueError):
     """A file is not a cache that this version can load."""
 
 
+class SaveError(CacheFileError, OSError, RuntimeError):
+    """A file could not be written whole."""
+
+
 class StepError(KVCacheError, ValueError):
     """The call does not fit where the cache stands in a step."""
 

@@ -1,40 +1,59 @@
 """Pool: one memory budget for many sequences, with shared pages and prefix reuse."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import mlx.core as mx
-import numpy as np
 
-from . import snapshot, targets
-from .arguments import byte_size, integer, show_bytes
 from .cache import KVCache
 from .errors import CacheOverflowError
-from .layout import Layout, PerLayer, PerLayerOrNone
-from .paging.arenas import Arenas
-from .paging.blocks import NONE
-from .paging.prefixes import Hit, PrefixIndex, token_ids
-from .paging.store import PagedRow, PagedStore
-from .plan import PAGE_TOKENS
-from .positions import MAX_TOKENS, Ledger, Progress, Retention
+from .files import snapshot
+from .spec import recurrence
+from .spec.arguments import byte_size, index, integer, requested_target, show_bytes, token_ids
+from .spec.device import refuse_transforms
+from .spec.layout import Layout, PerLayer, PerLayerOrNone
+from .spec.retention import MAX_TOKENS
+from .storage import checkpoints as stored_state
+from .storage import sequences
+from .storage.arenas import Arenas
+from .storage.paged import PagedStore
+from .storage.prefixes import Reason
+from .storage.shared import Shared
 
 Tokens = Sequence[int] | mx.array
+T = TypeVar("T")
+_UNSET: Any = object()
 
 
 class PoolStats(TypedDict):
     live_bytes: int
     cached_bytes: int
     free_bytes: int
+    checkpoints: int
+    checkpoint_bytes: int
+    state_bytes: int
     hits: int
     misses: int
     reused_tokens: int
     evictions: int
 
 
+class Lookup(NamedTuple):
+    n_reused: int
+    n_matched: int
+    """The tokens in common with a stored sequence, whether or not they can all be reused."""
+    reason: Reason
+    """Why no more is reused."""
+    fits: bool
+    """Whether there is room now for the rest of the tokens, and for `reserve` more."""
+    fits_alone: bool
+    """Whether there would be, with no other live cache."""
+
+
 class Pool:
-    """Storage of a fixed size that many caches draw pages from. Safe to use from several threads.
+    """One budget that many caches draw pages from. Safe to use from several threads.
 
         >>> pool = Pool(n_layers=1, n_kv_heads=2, head_dim=64, max_bytes="1 MiB")
         >>> cache, n_reused = pool.open([1, 2, 3])
@@ -43,8 +62,14 @@ class Pool:
         >>> pool.open([1, 2, 3, 4, 5])[1]
         3
 
-    `max_bytes`, a number or text such as "8GB", is allocated at once. `capacity`, if given, limits
-    each row. The other arguments are those of KVCache.
+    Args:
+        max_bytes: A number, or text such as "8GB".
+        grow: Start small and take memory as it is needed. Otherwise all is allocated at once.
+        capacity: If given, the most tokens in a row.
+        weights: A name for the model's weights. Prefixes are found only under their own.
+        checkpoints: The model has recurrent state too, so a hit ends at a checkpoint().
+
+    The other arguments are those of KVCache.
     """
 
     def __init__(
@@ -54,7 +79,10 @@ class Pool:
         n_kv_heads: PerLayer,
         head_dim: PerLayer,
         max_bytes: int | str,
+        grow: bool = False,
         capacity: int | None = None,
+        weights: str | None = None,
+        checkpoints: bool = False,
         window: PerLayerOrNone = None,
         keep: PerLayer = 0,
         rollback: int = 16,
@@ -79,8 +107,11 @@ class Pool:
         self._capacity = integer(
             "capacity", MAX_TOKENS if capacity is None else capacity, 1, MAX_TOKENS
         )
-        self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), target)
-        self._index = PrefixIndex(self._arenas.blocks, [spec.retention for spec in layout.kinds])
+        grow, checkpoints = _flag("grow", grow), _flag("checkpoints", checkpoints)
+        weights = _weights_name(weights)
+        refuse_transforms()
+        self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), grow, target)
+        self._shared = Shared(self._arenas, checkpoints, weights)
         self._hits = self._misses = self._reused_tokens = 0
 
     def open(
@@ -92,62 +123,79 @@ class Pool:
         `reserve`, room is guaranteed for all of `tokens` and that many more, or the call raises
         CacheOverflowError. Prefixes are shared only within one `namespace`.
         """
-        tokens, reserve = token_ids(tokens), integer("reserve", reserve, 0)
-        with self._arenas.bookkeeping():
-            hit = self._admit(tokens, reserve, namespace)
-            row = PagedRow.empty(self._arenas, namespace)
-            for chain, blocks, oldest in zip(row.chains, hit.blocks, hit.oldest, strict=True):
-                chain.start_from(blocks, max(oldest // PAGE_TOKENS - chain.n_kept, 0))
-            if reserve:
-                row.reserve(hit.n_tokens, len(tokens) + reserve)
-            store = PagedStore(self._arenas, [row])
-            self._hits += hit.n_tokens > 0
-            self._misses += hit.n_tokens == 0
-            self._reused_tokens += hit.n_tokens
-        oldest_of: dict[Retention, int] = {}
-        for spec, oldest in zip(self._layout.kinds, hit.oldest, strict=True):
-            oldest_of[spec.retention] = max(oldest, oldest_of.get(spec.retention, 0))
-        progress = {r: Progress(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
-        ledger = Ledger([progress[spec.retention] for spec in self._layout.layers])
-        return KVCache._of(store, ledger, self._capacity), hit.n_tokens
-
-    def _admit(self, tokens: "array[int]", reserve: int, namespace: Hashable) -> Hit:
-        """What open() would reuse. Raises if it would, and changes nothing."""
-        if not isinstance(namespace, Hashable):
-            raise TypeError(f"`namespace` must be hashable, such as a string, not {namespace!r}.")
-        blocks, stop = self._arenas.blocks, len(tokens) + reserve
-        if reserve and stop > self._capacity and self._layout.first_global is not None:
+        ids, reserve = token_ids(tokens), integer("reserve", reserve, 0)
+        _check_namespace(namespace)
+        if reserve and not self._within_capacity(len(ids) + reserve):
             raise CacheOverflowError(
-                f"{len(tokens):,} tokens and {reserve:,} more pass the capacity of "
+                f"{len(ids):,} tokens and {reserve:,} more pass the capacity of "
                 f"{self._capacity:,}. Reserve fewer, or raise `capacity`."
             )
-        hit = self._index.find(tokens[:-1], namespace)
-        n_pages = sum(blocks.pages_to_pin(np.array(some, np.int64)) for some in hit.blocks)
-        if not reserve:
-            fits = n_pages <= blocks.unpromised
-            return hit if fits else self._index.find(tokens[:0], namespace)
-        n_pages += self._pages_to_reach(hit.n_tokens, stop)
-        if n_pages > blocks.unpromised:
-            wanted = f"Reserving room for {len(tokens):,} tokens and {reserve:,} more"
-            raise self._arenas.overflow(wanted, n_pages, blocks.unpromised)
-        return hit
-
-    def _pages_to_reach(self, offset: int, stop: int) -> int:
-        return sum(
-            chain.pages_to_reach(offset, stop) for chain in PagedRow.empty(self._arenas).chains
+        store, ledger, arrays = self._change(
+            lambda: sequences.start(self._shared, ids, reserve, namespace)
         )
+        cache, n_reused = KVCache._of(store, ledger, self._capacity, self), ledger.offsets[0]
+        cache.checkpoint = arrays
+        with self._shared.lock:
+            self._hits += n_reused > 0
+            self._misses += n_reused == 0
+            self._reused_tokens += n_reused
+        return cache, n_reused
 
-    def release(self, cache: KVCache, tokens: Tokens) -> None:
+    def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
+        """What open() would reuse, and whether the sequence would fit. This changes nothing."""
+        ids, shared = token_ids(tokens), self._shared
+        stop = len(ids) + integer("reserve", reserve, 0)
+        _check_namespace(namespace)
+        with shared.lock, shared.changing():
+            hit = sequences.find(shared, ids, namespace)
+            n_pages = sequences.pages_to_start(shared, hit, stop)
+            fits = n_pages <= shared.blocks.unpromised
+            alone = shared.empty_row().pages_to_reach(0, stop) <= shared.blocks.max_pages
+        allowed = self._within_capacity(stop)
+        return Lookup(hit.n_tokens, hit.n_matched, hit.reason, fits and allowed, alone and allowed)
+
+    def reserve(self, cache: KVCache, n_tokens: int) -> None:
+        """Guarantee each row room for so many more tokens, in place of any earlier guarantee.
+
+        0 withdraws it. Raises CacheOverflowError, changing nothing, if there is no such room.
+        """
+        store, n_tokens = self._own(cache), integer("n_tokens", n_tokens, 0)
+        with self._shared.lock, self._shared.changing():
+            sequences.reserve(store, cache.offsets, n_tokens)
+
+    def release(
+        self,
+        cache: KVCache,
+        tokens: Tokens,
+        *,
+        namespace: Hashable = _UNSET,
+        checkpoint: Sequence[mx.array] | None = None,
+        shared: bool = False,
+    ) -> None:
         """Consume a one-row cache, and keep its pages findable by open() until they are evicted.
 
         `tokens` are exactly the tokens it holds. To go on decoding, release a fork().
+
+        Args:
+            namespace: By default the one that the cache was opened under.
+            checkpoint: The recurrent state after the last token.
+            shared: Many sequences will go on from this one's end, as from a system prompt's.
         """
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"`cache` must be a KVCache, not {type(cache).__name__}.")
-        store, tokens = cache._store, token_ids(tokens)
-        if not isinstance(store, PagedStore) or store.arenas is not self._arenas:
-            raise ValueError("This cache did not come from this pool. Use the one that opened it.")
-        cache._ledger.require_whole("be released")
+        store, ids = self._own(cache), token_ids(tokens)
+        self._check_releasable(cache, ids)
+        origin = store.origins[0] or self._shared.origin(None)
+        namespace = origin.namespace if namespace is _UNSET else _check_namespace(namespace)
+        arrays = None if checkpoint is None else self._state(checkpoint)
+
+        def publish() -> None:
+            cache._consume("Pool.release()")
+            if ids and origin.reusable and not self._shared.outdated(origin, namespace):
+                sequences.publish(store, ids, (origin.weights, namespace), arrays, shared)
+            self._shared.unregister(store.key)
+
+        self._change(publish)
+
+    def _check_releasable(self, cache: KVCache, tokens: "array[int]") -> None:
         if len(cache.offsets) != 1:
             raise ValueError(
                 f"release() takes one sequence, but this cache has {len(cache.offsets)} rows. "
@@ -159,36 +207,69 @@ class Pool:
                 "Pass exactly those that were fed, or trim() first: a wrong list would give later "
                 "sequences wrong keys."
             )
-        with self._arenas.bookkeeping():
-            chains = store.rows[0].chains
-            trails = [range(chain.n_kept, chain.n_kept + chain.dropped) for chain in chains]
-            blocks = [chain.publishable() for chain in chains]
-            path = self._index.add(tokens, store.rows[0].namespace, blocks)
-            cache._consume("Pool.release()")
-            # The end of a prefix goes first, since the start is useful without it.
-            self._arenas.blocks.touch(
-                block
-                for number in reversed(range(len(path)))
-                for block, trail in zip(path[number].blocks, trails, strict=True)
-                if block != NONE and number not in trail
-            )
 
-    def clear(self) -> None:
-        """Forget every stored prefix, as after a change of weights. Live caches are untouched."""
-        with self._arenas.bookkeeping():
-            self._index.clear()
+    def checkpoint_offsets(self, cache: KVCache, n_tokens: int, row: int = 0) -> list[int]:
+        """The offsets within a row's next `n_tokens` at which a checkpoint() is worth taking."""
+        store = self._own(cache)
+        row, n_tokens = index("row", row, len(store.rows)), integer("n_tokens", n_tokens, 0)
+        start = cache.offsets[row]
+        return recurrence.wanted(start, start + n_tokens, *store.rows[row].landmarks)
+
+    def checkpoint(
+        self, cache: KVCache, arrays: Sequence[mx.array], offset: int | None = None, row: int = 0
+    ) -> bool:
+        """Copy a row's recurrent state, as it was after `offset` tokens, into the pool.
+
+        `offset` is one that the row has reached, by default its last. Once the row is released,
+        a hit that ends there has these arrays as `cache.checkpoint`. Returns whether it fitted.
+        """
+        store, arrays = self._own(cache), self._state(arrays)
+        row = index("row", row, len(store.rows))
+        reached = cache.offsets[row]
+        at, own = (
+            integer("offset", reached if offset is None else offset, 1, reached),
+            store.rows[row],
+        )
+        worth = stored_state.worth_at(own, at)
+        return self._change(lambda: stored_state.store(self._shared, own, at, arrays, worth))
+
+    def _state(self, arrays: Any) -> list[mx.array]:
+        if not self._shared.index.recurrent:
+            raise ValueError("This pool takes no recurrent state. Make it with checkpoints=True.")
+        if not isinstance(arrays, list | tuple) or not all(isinstance(x, mx.array) for x in arrays):
+            raise TypeError(f"A checkpoint must be a list of mx.array, not {repr(arrays)[:60]}.")
+        return list(arrays)
+
+    def clear(self, namespace: Hashable = _UNSET) -> None:
+        """Forget every stored prefix, or those of one namespace. A growing pool then shrinks.
+
+        Live caches go on, but what they hold now is never stored, even by way of a file.
+        """
+        names = None if namespace is _UNSET else [_check_namespace(namespace)]
+
+        def forget() -> None:
+            self._shared.clear(names)
+            blocks = self._shared.blocks
+            self._arenas.resize(min(self._arenas.rung(blocks.used_pages), blocks.n_pages))
+
+        self._change(forget)
 
     def stats(self) -> PoolStats:
-        """Bytes that live caches pin, that stored prefixes hold, and that are free; and counters.
+        """Bytes that live caches hold, that stored prefixes hold, and that are free; and counters.
 
-        `hits` and `misses` count calls of open(). `evictions` counts pages of 16 tokens.
+        `checkpoint_bytes` are among the cached ones, and `state_bytes` lie outside the pool.
+        `hits` and `misses` count calls of open(). `evictions` counts blocks and checkpoints.
         """
-        blocks, page = self._arenas.blocks, self._arenas.geometry.page_bytes
-        with self._arenas.bookkeeping():
+        shared, page = self._shared, self._arenas.geometry.page_bytes
+        with shared.lock, shared.changing():
+            blocks, checkpoints = shared.blocks, shared.checkpoint_blocks()
             return PoolStats(
                 live_bytes=blocks.live_pages * page,
-                cached_bytes=(blocks.obtainable - blocks.free_pages) * page,
+                cached_bytes=(blocks.used_pages - blocks.live_pages) * page,
                 free_bytes=blocks.free_pages * page,
+                checkpoints=len(checkpoints),
+                checkpoint_bytes=int(blocks.size[checkpoints].sum()) * page,
+                state_bytes=sum(getattr(store(), "state_bytes", 0) for store in shared.stores),
                 hits=self._hits,
                 misses=self._misses,
                 reused_tokens=self._reused_tokens,
@@ -197,8 +278,58 @@ class Pool:
 
     @property
     def nbytes(self) -> int:
-        """The storage allocated: `max_bytes`, rounded down to whole pages."""
+        """The storage allocated now. Without `grow` that is `max_bytes`."""
         return self._arenas.nbytes
+
+    @property
+    def max_bytes(self) -> int:
+        """The budget, in whole pages. Assign to it to change it; less evicts by worth."""
+        return self._shared.blocks.max_pages * self._arenas.geometry.page_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, max_bytes: int | str) -> None:
+        n_pages = self._arenas.pages_in(byte_size("max_bytes", max_bytes))
+        self._change(lambda: self._arenas.set_budget(n_pages))
+
+    @property
+    def weights(self) -> str | None:
+        """Assign another name when the weights change. What was stored stays under the old one."""
+        return self._shared.weights
+
+    @weights.setter
+    def weights(self, weights: str | None) -> None:
+        with self._shared.lock:
+            self._shared.weights = _weights_name(weights)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The shape and format, as the arguments of KVCache or Pool that give the same."""
+        return self._layout.options()
+
+    def _change(self, action: Callable[[], T]) -> T:
+        """For what counts blocks and may launch copies."""
+        refuse_transforms()
+        with self._shared.lock:
+            try:
+                with self._shared.changing():
+                    result = action()
+                self._arenas.submit()
+            except BaseException:
+                self._arenas.submit()
+                raise
+        return result
+
+    def _within_capacity(self, n_tokens: int) -> bool:
+        return n_tokens <= self._capacity or self._layout.first_global is None
+
+    def _own(self, cache: KVCache) -> PagedStore:
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"`cache` must be a KVCache, not {type(cache).__name__}.")
+        store = cache._store
+        if not isinstance(store, PagedStore) or cache.pool is not self:
+            raise ValueError("This cache did not come from this pool. Use the one that opened it.")
+        cache._ledger.require_whole("be handed to its pool")
+        return store
 
     def _store_for(
         self, saved: snapshot.Snapshot, target: str | None
@@ -206,17 +337,43 @@ class Pool:
         """An empty store to load `saved` into."""
         if difference := saved.layout.difference(self._layout):
             raise ValueError(f"The saved cache does not have this pool's shape: {difference}.")
-        if target is not None and targets.requested(target) != self._arenas.target.name:
+        if target is not None and requested_target(target) != self._arenas.target.name:
             raise ValueError(
                 f'The pool runs on "{self._arenas.target.name}", not "{target}". Omit `target`.'
             )
-        rows = [PagedRow.empty(self._arenas) for _ in saved.ledger.offsets]
-        capacity = max(self._capacity, min(max(saved.ledger.offsets), MAX_TOKENS))
-        return PagedStore(self._arenas, rows), replace(saved, capacity=capacity)
+        shared, offsets = self._shared, saved.ledger.offsets
+        capacity = max(self._capacity, min(max(offsets), MAX_TOKENS))
+        with shared.lock:
+            origins = [*map(shared.adopted, saved.origins or [None] * len(offsets))]
+            store = PagedStore(shared, [shared.empty_row() for _ in offsets], [*origins])
+        return store, replace(saved, capacity=capacity)
 
     def __repr__(self) -> str:
         stats = self.stats()
+        limit = f" of {show_bytes(self.max_bytes)}" if self._arenas.grows else ""
         return (
-            f"Pool({show_bytes(self.nbytes)}: {show_bytes(stats['live_bytes'])} live, "
+            f"Pool({show_bytes(self.nbytes)}{limit}: {show_bytes(stats['live_bytes'])} live, "
             f"{show_bytes(stats['cached_bytes'])} cached, target={self._arenas.target.name})"
         )
+
+
+def _check_namespace(namespace: Any) -> Hashable:
+    try:
+        hash(namespace)
+    except TypeError:
+        raise TypeError(
+            f"`namespace` must be hashable, such as a string, not {namespace!r}."
+        ) from None
+    return namespace
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return value
+
+
+def _weights_name(weights: Any) -> str | None:
+    if weights is not None and not (isinstance(weights, str) and weights):
+        raise TypeError(f"`weights` must be a name for them, as text, not {repr(weights)[:60]}.")
+    return weights

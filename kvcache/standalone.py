@@ -5,10 +5,10 @@ from typing import Any
 import mlx.core as mx
 
 from . import targets
-from .arguments import finite, integer
 from .errors import CacheOverflowError
-from .formats import DTYPES
-from .positions import MAX_TOKENS
+from .spec.arguments import finite, integer
+from .spec.formats import DTYPES
+from .spec.retention import MAX_TOKENS
 
 
 def _array(name: str, value: Any) -> mx.array:

@@ -16,7 +16,7 @@ KERNEL_BODY {
     return;
   }
 #if KV_PAGED
-  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, layer_lane);
+  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, member);
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif

@@ -46,7 +46,7 @@ KERNEL_BODY {
   const kv::Scoring scoring = {
       as_type<float>(plan[kv::SCALE]) * kv::gain<Keys>(), as_type<float>(plan[kv::SOFTCAP])};
 #if KV_PAGED
-  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, layer_lane);
+  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, member);
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif

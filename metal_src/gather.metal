@@ -1,7 +1,7 @@
 // Copy tokens out as dense arrays, oldest first. One simdgroup per token and head.
 //
 // With KV_NEW, the call's own tokens come from its inputs, as storage would give them back.
-// With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/attention.py.
+// With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/step/attention.py.
 #include "format.h"
 #include "placement.h"
 
@@ -89,7 +89,7 @@ KERNEL_BODY {
     return;
   }
 #if KV_PAGED
-  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, layer_lane);
+  const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, member);
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif

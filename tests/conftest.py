@@ -7,9 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import new_cache
 
-import kvcache.paging.table
+import kvcache.storage.table
 import kvcache.targets
-from kvcache.targets.tuning import Tuning
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -88,7 +87,7 @@ def build():
 @pytest.fixture
 def patched_tables(monkeypatch):
     """Patch even small page tables rather than send them whole."""
-    monkeypatch.setattr(kvcache.paging.table, "_SMALL", 0)
+    monkeypatch.setattr(kvcache.storage.table, "_SMALL", 0)
 
 
 @pytest.fixture
@@ -102,7 +101,7 @@ def long_calls_fused(many_splits, monkeypatch):
 
 @pytest.fixture
 def many_splits(patched_tables, monkeypatch):
-    """Cut even short rows into splits, and send plans and page tables as differences."""
+    """Cut even short rows into splits, and patch page tables."""
     for name in ("metal", "cuda"):
-        eager = Tuning(4, 512, least_split=16, whole_row=0, slow_uploads=True)
-        monkeypatch.setattr(kvcache.targets._targets[name], "tuning", eager)
+        target = kvcache.targets._targets[name]
+        monkeypatch.setattr(target, "tuning", replace(target.tuning, least_split=16, whole_row=0))

@@ -8,13 +8,12 @@ from typing import Any
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
-from .. import targets
-from ..arguments import integer
 from ..cache import KVCache
-from ..layout import Layout
-from ..model_config import context_length
 from ..pool import Pool
-from ..positions import MAX_TOKENS
+from ..spec.arguments import integer, requested_target
+from ..spec.layout import Layout
+from ..spec.model_config import context_length
+from ..spec.retention import MAX_TOKENS
 from . import routing
 from .group import Group
 from .layer import KVCacheLayer, leaves
@@ -34,7 +33,7 @@ class Attachment:
         self.model_class = type(model)
         self.own_make_cache = getattr(model, "make_cache", None)
         self.pool: Pool | None = None
-        self._weights: Any = None
+        self.weights: Any = None
         self.modules = routing.install(model)
         try:
             self._refresh()
@@ -46,7 +45,7 @@ class Attachment:
         """For a copy of the model, which may get other weights and so needs a pool of its own."""
         other = memo[id(self)] = copy.copy(self)
         other.model, other.own_make_cache = copy.deepcopy((self.model, self.own_make_cache), memo)
-        other.modules, other.pool, other._weights = routing.install(self.model), None, None
+        other.modules, other.pool, other.weights = routing.install(self.model), None, None
         return other
 
     def _stock_caches(self) -> list[Any]:
@@ -57,7 +56,7 @@ class Attachment:
     def _refresh(self) -> None:
         """Probe the model, unless its weights look as they did: sharding changes the keys."""
         weights = [(w.shape, w.dtype) for w in dict(tree_flatten(self.model.parameters())).values()]
-        if weights == self._weights:
+        if weights == self.weights:
             return
         forward = functools.partial(self.model_class.__call__, self.model)
         self.profile: Profile = probe(self.model, forward, self._stock_caches)
@@ -71,7 +70,7 @@ class Attachment:
                 f"{sorted(limits)} cannot be honoured: the model keeps its own cache, because "
                 f"{self.profile.reason}. Leave these options out."
             )
-        self._weights = weights
+        self.weights = weights
 
     def _refuse_partial(self, limits: dict[str, Any]) -> None:
         growing = sorted(set(self.profile.others) - set(_RECURRENT))
@@ -95,8 +94,8 @@ class Attachment:
         pooled = "max_bytes" in options
         if not (self.profile.routed or pooled or layout.kinds[0].format.quantized):
             # There `ops` hands the model views of storage, where a kernel would have to copy.
-            self.target = targets.requested(self.target) or "ops"
-        if pooled and (self.pool is None or self.pool._layout.difference(layout)):
+            self.target = requested_target(self.target) or "ops"
+        if pooled and (self.pool is None or self.pool.options != layout.options()):
             self.pool = None
             self.pool = Pool(
                 **layout.options(),
@@ -104,9 +103,10 @@ class Attachment:
                 capacity=self.capacity,
                 target=self.target,
             )
-            self.pool._arenas.steps_are_brief = True
         self.layout = layout
-        self.runner = targets.resolve(self.target, [spec.format for spec in layout.kinds], pooled)
+        sample = KVCache(**layout.options(), capacity=1, reserve=1, target=self.target)
+        self.runner = sample.target
+        self.n_unfused = sum(not sample.layer(i).fused for i in range(len(layout.layers)))
 
     def _layout(self, limit: Any, keep: Any) -> Layout:
         storage = {name: self.options[name] for name in _STORAGE_OPTIONS if name in self.options}
@@ -115,7 +115,7 @@ class Attachment:
     def make_cache(self) -> list[Any]:
         # make_prompt_cache() drops `max_kv_size` for any model with a make_cache(). Callers have
         # imported it by name, so it cannot be wrapped; its frame is the one place to ask.
-        caller = sys._getframe(1)
+        caller = sys._getframe(1)  # noqa: SLF001
         asked = caller.f_code is stock.make_prompt_cache.__code__
         max_kv_size = caller.f_locals["max_kv_size"] if asked else None
         self._refresh()
@@ -153,20 +153,20 @@ class Attachment:
             return self.model_class.__call__(*args, **kwargs)
         if group.attachment is not self:
             self._check(group, listed)
-        group.cache._ledger.require_whole("take more tokens")
-        group.routed = self.profile.routed
+        cache = _readied(group, args[1] if len(args) > 1 else None)
         try:
-            out = self.model_class.__call__(*args, **kwargs)
+            group.routed = self.profile.routed
+            return cache.run_step(self.model_class.__call__, *args, **kwargs)
         finally:
             group.routed, group.deferred = False, None
             group.fetched.clear()
-        group.cache._ledger.require_whole("go on")
-        return out
 
     def _check(self, group: Group, caches: Any) -> None:
         """Take on a cache that was loaded, or made under another attachment, if it fits."""
         expected = self.layout if self.profile.taken else None
-        problem = mismatch(group.cache._layout, len(list(leaves(caches))), self.profile, expected)
+        problem = mismatch(
+            Layout(**group.cache.options), len(list(leaves(caches))), self.profile, expected
+        )
         if problem:
             raise ValueError(
                 f"This cache was made for a model of another shape: {problem}. "
@@ -179,11 +179,20 @@ class Attachment:
         profile, reason = self.profile, self.profile.reason
         if not profile.taken:
             return Report("own", reason, 0, tuple(profile.others), None)
-        unfused = [spec for spec in self.layout.layers if not self.runner.fuses(spec)]
-        if profile.routed and unfused and self.runner.name != "ops":
-            reason = f"{len(unfused)} gather first, as the kernel does not take their head size"
+        if profile.routed and self.n_unfused and self.runner != "ops":
+            reason = f"{self.n_unfused} gather first, as the kernel does not take their head size"
         path, kept = "fused" if profile.routed else "ops", tuple(profile.others)
-        return Report(path, reason, len(profile.taken), kept, self.runner.name, self.pool)
+        return Report(path, reason, len(profile.taken), kept, self.runner, self.pool)
+
+
+def _readied(group: Group, inputs: Any) -> KVCache:
+    """The cache that this step goes to. An empty one takes on the batch size of its first call."""
+    if group.cache.mid_step:
+        return group.cache
+    n_rows = inputs.shape[0] if getattr(inputs, "ndim", 0) > 1 else 1
+    if n_rows > 1 and not group.batched and group.cache.offsets == [0]:
+        group.select([0] * n_rows)
+    return group.owned()
 
 
 def attachment_of(model: Any) -> Attachment | None:

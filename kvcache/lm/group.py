@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from .. import snapshot
 from ..cache import KVCache
-from ..layout import Layout, check_bits
-from ..paging.store import PagedStore
-from ..pool import Pool
+from ..errors import StepError
+from ..spec.layout import check_bits
 
 T = TypeVar("T")
 
@@ -45,8 +43,9 @@ class Group:
 
     def _hold(self, cache: KVCache, sharers: "weakref.WeakSet[Group] | None" = None) -> None:
         self.cache = cache
-        # mlx-lm evaluates every step itself. Only a pool has other users to hand tickets to.
-        cache._planner.hands_over = self.pooled
+        options = cache.options
+        self.layers = [cache.layer(i) for i in range(options["n_layers"])]
+        self.quantized = bool(options["key_bits"] or options["value_bits"])
         self._sharers = weakref.WeakSet() if sharers is None else sharers
         self._sharers.add(self)
 
@@ -65,11 +64,11 @@ class Group:
 
     @property
     def pooled(self) -> bool:
-        return isinstance(self.cache._store, PagedStore)
+        return self.cache.pool is not None
 
     @property
     def n_rows(self) -> int:
-        return len(self.cache._ledger.offsets)
+        return len(self.layers[0].offsets)
 
     def rows(self, rows: Sequence[int] | None = None) -> list[tuple[KVCache, int]]:
         return [(self.cache, row) for row in (range(self.n_rows) if rows is None else rows)]
@@ -78,21 +77,25 @@ class Group:
         """The cache, for changing."""
         self._round = None
         if len(self._sharers) > 1:
-            self._replace(_assemble(self.rows()))
+            self._replace(KVCache.from_rows(self.rows()))
         return self.cache
 
     def abandon(self) -> None:
         """Let go of the cache now, although something that will never use it holds this group."""
         self._sharers.discard(self)
-        del self.cache
+        del self.cache, self.layers
 
     def copy(self, batched: bool) -> "Group":
-        self.cache._ledger.require_whole("be copied")
-        return self._derive(Group(self.cache, batched, self._sharers))
+        if self.cache.mid_step:
+            raise StepError(
+                "The cache cannot be copied in mid-step. Call trim(0) to return to the last whole "
+                "step."
+            )
+        return self.derive(Group(self.cache, batched, self._sharers))
 
-    def _derive(self, other: "Group") -> "Group":
+    def derive(self, other: "Group") -> "Group":
         other.reused_layers, other.mask_rank = self.reused_layers, self.mask_rank
-        other._attachment = self._attachment
+        other._attachment = self._attachment  # noqa: SLF001
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
@@ -105,53 +108,48 @@ class Group:
         if self._round is not None and self._round[0] == call and layer in self._round[1]:
             _, waiting, result = self._round
         else:
-            result, waiting = action(), set(range(len(self.cache._layout.layers)))
+            result, waiting = action(), set(range(len(self.layers)))
         waiting.discard(layer)
         self._round = (call, waiting, result) if waiting else None
         return result
 
     def trim(self, n: int) -> int:
         n = min(n, *self.cache.offsets)
-        if n or self.cache._ledger.mid_step:
+        if n or self.cache.mid_step:
             self.owned().trim(n)
         return n
 
     def can_trim(self, n: int) -> bool:
         """For a group of one row."""
-        keep = min(
-            s.retention.keep if s.retention.window else 2**62 for s in self.cache._layout.kinds
-        )
+        keep = min(layer.keep if layer.window else 2**62 for layer in self.layers)
         return n <= self.cache.trimmable[0] or 0 <= self.cache.offsets[0] - n <= keep
 
     def select(self, rows: Sequence[int]) -> None:
         if list(rows) != list(range(self.n_rows)):
-            self._replace(_assemble(self.rows(rows)))
+            self._replace(KVCache.from_rows(self.rows(rows)))
 
     def extend(self, other: "Group") -> None:
-        self._replace(_assemble(self.rows() + other.rows()))
+        self._replace(KVCache.from_rows(self.rows() + other.rows()))
 
     def extract(self, row: int) -> "Group":
         if self.n_rows == 1 and not self.pooled:
             return self.copy(batched=False)
-        other = self._derive(Group(_assemble(self.rows([row]))))
+        other = self.derive(Group(KVCache.from_rows(self.rows([row]))))
         other.reserve_to(None)
         return other
 
-    def draws_from(self, pool: Pool | None) -> bool:
-        return pool is not None and self.cache._store.arenas is pool._arenas
-
     def reserve_to(self, stop: int | None) -> None:
         """On a pool, guarantee room up to offset `stop`, or with None withdraw the guarantee."""
-        store = (self.cache if stop is None else self.owned())._store
-        if isinstance(store, PagedStore):
-            store.reserve_to(self.cache.offsets, stop)
+        if self.pooled:
+            cache = self.cache if stop is None else self.owned()
+            cache.pool.reserve(cache, max((stop or 0) - min(cache.offsets), 0))
 
     @staticmethod
     def merge(groups: Sequence["Group"]) -> "Group":
         if len(groups) == 1:
             return groups[0].copy(batched=True)
-        cache = _assemble([row for group in groups for row in group.rows()])
-        return groups[0]._derive(Group(cache, batched=True))
+        cache = KVCache.from_rows([row for group in groups for row in group.rows()])
+        return groups[0].derive(Group(cache, batched=True))
 
     def quantize(self, bits: int) -> None:
         if check_bits("kv_bits", bits) and self.pooled:
@@ -159,10 +157,7 @@ class Group:
                 f"A pooled cache cannot turn to kv_bits={bits} part-way. Attach the model with "
                 f"key_bits={bits} and value_bits={bits} instead."
             )
-        options: dict[str, Any] = {"key_bits": bits, "value_bits": bits}
-        layout = Layout(**self.cache._layout.options() | options)
-        converted = snapshot.converted(self.cache._snapshot(self.cache.metadata), layout)
-        self._replace(KVCache._restore(converted, self.cache.target))
+        self._replace(self.cache.quantized(bits, bits))
 
     def expect_padding(self, lengths: Sequence[int] | None) -> None:
         """The next calls feed these many real tokens to each row, then padding. None ends that."""
@@ -172,7 +167,7 @@ class Group:
     def real_lengths(self, n_tokens: int) -> list[int] | None:
         if self.stops is None:
             return None
-        offsets = self.cache._ledger.offsets
+        offsets = self.cache.offsets
         return [min(n_tokens, stop - n) for stop, n in zip(self.stops, offsets, strict=True)]
 
     def on_device(self, held: tuple[int, ...]) -> mx.array:
@@ -180,7 +175,3 @@ class Group:
         if self._offsets[0] != held:
             self._offsets = held, mx.array(held)
         return self._offsets[1]
-
-
-def _assemble(rows: Sequence[tuple[KVCache, int]]) -> KVCache:
-    return KVCache._assemble(rows, "be batched", moving=True)

@@ -8,12 +8,11 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
-from .. import files
-from ..arguments import plain
 from ..cache import KVCache
 from ..errors import CacheFileError
-from ..mlx_lm_files import ADAPTER_CLASS
-from ..positions import MAX_FUSED_QUERIES
+from ..layer_view import LayerView
+from ..spec.arguments import plain
+from ..spec.retention import LEAST_SLACK, retention_of
 from .group import Group
 from .masks import CausalMask
 from .routing import StandIn, Update
@@ -24,23 +23,21 @@ _loading = threading.local()
 class _State(dict[str, Any]):
     """`state` is both evaluated after each prefill chunk and saved.
 
-    mx.eval walks the dict itself and finds a ticket, unless there is no need to wait. Saving calls
+    mx.eval walks the dict itself and finds a ticket. Saving calls
     items(), and gets the tokens: those of all layers from the first one, and from the others only
     their number.
     """
 
     def __init__(self, layer: "KVCacheLayer") -> None:
-        self._layer, cache = layer, layer.group.cache
-        waits = cache._ledger.mid_step or not cache._planner.may_run_on
-        ticket = cache._store.regions[layer.index].allocation.ticket
-        super().__init__(ticket=ticket if waits else None)
+        self._layer = layer
+        super().__init__(ticket=layer.view.state)
 
     def items(self) -> Any:
         group, index = self._layer.group, self._layer.index
         saved: dict[str, Any] = {"index": index}
         if index == 0:
-            description, tensors = files.pack(group.cache._snapshot({}))
-            encoded = mx.array(list(description.encode()), mx.uint8)
+            tensors = group.cache.to_arrays()
+            encoded = tensors.pop("description")
             saved |= {"description": encoded, "tensors": tensors, "batched": group.batched}
         return saved.items()
 
@@ -49,20 +46,23 @@ class KVCacheLayer:
     def __init__(self, group: Group, index: int) -> None:
         self.group, self.index = group, index
 
+    @property
+    def view(self) -> LayerView:
+        return self.group.layers[self.index]
+
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         group, index = self.group, self.index
-        cache = group.cache
-        if not cache._ledger.ahead:
+        if not group.cache.mid_step:
             if keys.shape[0] != group.n_rows == 1 and self.empty() and not group.batched:
                 group.select([0] * keys.shape[0])
-            cache = group.owned()
+            group.owned()
         update = Update(group, index, keys, values)
         deferred = group.routed
         if index in group.reused_layers:
             group.fetched[index] = update
             # A long call overwrites part of a ring before the next layer could attend to it.
-            sliding = cache._layout.layers[index].retention.window is not None
-            deferred &= not (sliding and keys.shape[2] > MAX_FUSED_QUERIES)
+            sliding = self.view.window is not None
+            deferred &= not (sliding and keys.shape[2] > LEAST_SLACK)
         if not deferred:
             return update.fetch()
         group.deferred = update
@@ -86,30 +86,30 @@ class KVCacheLayer:
     @property
     def offset(self) -> int | mx.array:
         group = self.group
-        held, deferred = group.cache._ledger.layers[self.index].held, group.deferred
+        held, deferred = group.layers[self.index].offsets, group.deferred
         if deferred is not None and not deferred.stored and deferred.layer == self.index:
             held = tuple(n + deferred.keys.shape[2] for n in held)
         return group.on_device(held) if group.batched else held[0]
 
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
-        progress = self.group.cache._ledger.layers[self.index]
-        if (window_size or 0) > (progress.retention.window or math.inf):
+        view = self.view
+        if (window_size or 0) > (view.window or math.inf):
             self.group.masks_wider_than_a_ring = True
+        retention = retention_of(view.window, view.keep)
         mask = CausalMask(
-            progress.retention, progress.held, N, window_size, return_array, self.group.mask_rank
+            retention, view.offsets, N, window_size, return_array, self.group.mask_rank
         )
         return mask if self.group.routed else mask.value
 
     def size(self) -> int:
-        progress = self.group.cache._ledger.layers[self.index]
-        return min(max(progress.held), progress.retention.window or 2**62)
+        return min(max(self.view.offsets), self.view.window or 2**62)
 
     def empty(self) -> bool:
         return self.size() == 0
 
     @property
     def nbytes(self) -> int:
-        return self.group.cache._store.layer_bytes(self.index)
+        return self.view.nbytes
 
     def is_trimmable(self) -> bool:
         return not self.group.hides_trim
@@ -120,7 +120,7 @@ class KVCacheLayer:
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> "KVCacheLayer":
         """mlx-lm's `kv_bits`. The group size is the format's own, and bits once chosen stay."""
-        if not self.group.cache._layout.kinds[0].format.quantized:
+        if not self.group.quantized:
             self.group.quantize(bits)
         return self
 
@@ -162,14 +162,16 @@ class KVCacheLayer:
         index = state["index"]
         if index == 0:
             try:
-                saved = files.unpack(bytes(state["description"]).decode(), state["tensors"])
+                cache = KVCache.from_arrays(
+                    {"description": state["description"], **state["tensors"]}
+                )
             except CacheFileError as error:
-                raise CacheFileError(f"Cannot load this prompt cache: {error}.") from None
-            _loading.group = Group(KVCache._restore(saved), state["batched"])
+                raise CacheFileError(f"Cannot load this prompt cache. {error}") from None
+            _loading.group = Group(cache, state["batched"])
         group = getattr(_loading, "group", None)
         if group is None:
             raise CacheFileError("This prompt cache was saved without its first layer.")
-        if index == len(group.cache._layout.layers) - 1:
+        if index == len(group.layers) - 1:
             _loading.group = None
         return cls(group, index)
 
@@ -201,4 +203,4 @@ def groups_in(caches: Sequence[Any]) -> list[Group]:
 
 
 # load_prompt_cache() looks class names up in its own module.
-setattr(stock, ADAPTER_CLASS, KVCacheLayer)
+stock.KVCacheLayer = KVCacheLayer

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from ..positions import Retention
+from ..spec.retention import Retention
 
 
 def _starts(retention: Retention, offsets: Sequence[int]) -> list[int]:
@@ -25,7 +25,7 @@ def dense(
     offsets: Sequence[int],
     n_tokens: int,
 ) -> tuple[mx.array, mx.array]:
-    """One pair of arrays from what KVCache._extend() returned for a call at `offsets`."""
+    """One pair of arrays from what LayerView.extend() returned for a call at `offsets`."""
     starts = _starts(retention, offsets)
     longest = max(starts)
     if len(blocks) == 1 and blocks[0][1].shape[2] == longest + n_tokens:
@@ -53,9 +53,9 @@ class CausalMask:
     rank: int
     """The number of axes in the mask of a ragged batch."""
 
-    def implied_by(self, retention: Retention) -> bool:
+    def implied_by(self, window: int | None) -> bool:
         """Whether a layer that keeps so much hides by itself all that the mask would."""
-        return self.window is None or (retention.window or self.window + 1) <= self.window
+        return self.window is None or (window or self.window + 1) <= self.window
 
     @cached_property
     def value(self) -> mx.array | str | None:
@@ -75,6 +75,6 @@ class CausalMask:
         position = seen - padding
         mask = (distance >= 0) & (position >= 0)
         mask &= (position < keep) | (distance < self.retention.span)
-        if self.window is None or self.implied_by(self.retention):
+        if self.window is None or self.implied_by(self.retention.window):
             return mask
         return mask & (distance < self.window)

@@ -13,7 +13,8 @@ import mlx.core as mx
 from mlx_lm.models import cache as stock
 
 from ..cache import KVCache
-from ..formats import DTYPES
+from ..errors import StepError
+from ..spec.formats import DTYPES
 from .group import Group
 from .layer import KVCacheLayer, leaves
 
@@ -116,7 +117,8 @@ class _Trial:
         group.routed, unrouted = profile.routed, set()
 
         def watch() -> None:
-            group.cache._ledger.require_whole("go on")
+            if group.cache.mid_step:
+                raise StepError("Some layers got no tokens.")
             for layer, update in group.fetched.items():
                 if update.uses > profile.routed:
                     self.reused.add(layer)

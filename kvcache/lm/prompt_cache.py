@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from mlx_lm.models.cache import LRUPromptCache
 
-from ..paging.prefixes import token_ids
+from ..spec.arguments import token_ids
 from .attachment import Attachment
 from .layer import KVCacheLayer, groups_in, leaves
 
@@ -83,7 +83,8 @@ class PromptCache(LRUPromptCache):
         all_ours = all(isinstance(cache, KVCacheLayer) for cache in leaves(prompt_cache))
         if (
             attachment
-            and groups[0].draws_from(attachment.pool)
+            and attachment.pool is not None
+            and groups[0].cache.pool is attachment.pool
             and all_ours
             and _as_ids(tokens) is not None
         ):
@@ -109,8 +110,7 @@ class PromptCache(LRUPromptCache):
         extra = max(group.cache.offsets[0] - len(tokens), 0)
         if group.can_trim(extra):
             group.trim(extra)
-            group.cache._store.rows[0].namespace = model  # type: ignore[attr-defined]
-            attachment.pool.release(group.cache, tokens[: group.cache.offsets[0]])
+            attachment.pool.release(group.cache, tokens[: group.cache.offsets[0]], namespace=model)
             self._pooled[model] = attachment
 
 

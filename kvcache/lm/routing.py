@@ -16,6 +16,7 @@ import mlx.core as mx
 from mlx_lm.models import base
 
 from ..errors import KVCacheError
+from ..spec.retention import retention_of
 from .group import Group
 from .masks import CausalMask, dense
 
@@ -44,10 +45,10 @@ class Update:
                     f"The model attends to layer {self.layer}'s keys again with a mask of its own, "
                     "which it did not do when it was attached. Use kvcache.lm.detach()."
                 )
-            cache, self.stored = self.group.cache, True
-            before = cache._ledger.layers[self.layer]
-            blocks = cache._extend(self.layer, self.keys, self.values, self.lengths)
-            keys, values = dense(blocks, before.retention, before.held, self.keys.shape[2])
+            view, self.stored = self.group.layers[self.layer], True
+            before, retention = view.offsets, retention_of(view.window, view.keep)
+            blocks = view.extend(self.keys, self.values, self.lengths)
+            keys, values = dense(blocks, retention, before, self.keys.shape[2])
             self.arrays = keys.astype(self.keys.dtype), values.astype(self.values.dtype)
         return self.arrays
 
@@ -65,12 +66,12 @@ class StandIn:
 
 def _is_causal(mask: Any, update: Update) -> bool:
     """Whether `mask` asks for just what KVCache.attend() does on this layer."""
-    retention = update.group.cache._layout.layers[update.layer].retention
+    window = update.group.layers[update.layer].window
     if isinstance(mask, CausalMask):
-        return mask.implied_by(retention)
+        return mask.implied_by(window)
     if update.keys.shape[2] == 1:
         return mask is None or isinstance(mask, str)
-    return isinstance(mask, str) and retention.window is None
+    return isinstance(mask, str) and window is None
 
 
 def attention(

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..arguments import integer, one_each
-from ..layout import Layout
+from ..spec.arguments import integer, one_each
+from ..spec.layout import Layout
 from .probe import Profile
 
 KEPT_BY_MAX_KV_SIZE = 4  # as in mlx-lm

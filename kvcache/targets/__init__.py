@@ -1,6 +1,5 @@
 """Choose what runs the operations, and prove on first use that it works."""
 
-import os
 import threading
 import warnings
 from collections.abc import Iterable
@@ -8,14 +7,12 @@ from collections.abc import Iterable
 import mlx.core as mx
 
 from ..errors import KVCacheError
-from ..formats import Format
+from ..spec.arguments import TARGETS, requested_target
+from ..spec.formats import Format
 from . import selftest
 from .base import Target
 from .kernels import KernelTarget
 from .ops import OpsTarget
-
-NAMES = ("metal", "cuda", "ops")
-ENVIRONMENT_VARIABLE = "KVCACHE_TARGET"
 
 _targets: dict[str, Target] = {
     "metal": KernelTarget("metal"),
@@ -34,25 +31,14 @@ def available(name: str) -> bool:
     return name == "ops" or mx.metal.is_available()
 
 
-def requested(name: str | None) -> str | None:
-    """The target that the caller or the environment names, if either does."""
-    source = "`target`"
-    if name is None:
-        name = os.environ.get(ENVIRONMENT_VARIABLE, "").strip().lower() or None
-        source = f"${ENVIRONMENT_VARIABLE}"
-    if name is not None and name not in NAMES:
-        raise ValueError(f'{source} must be "metal", "cuda" or "ops", not {name!r}.')
-    return name
-
-
 def untested(name: str | None) -> Target:
     """The named target, or the best one here, before any self-test."""
-    name = requested(name)
+    name = requested_target(name)
     if name is None:
         on_cpu = mx.default_device() == mx.cpu and mx.device_count(mx.gpu) > 0
-        name = "ops" if on_cpu else next(filter(available, NAMES))
+        name = "ops" if on_cpu else next(filter(available, TARGETS))
     if not available(name):
-        others = " or ".join(f'"{other}"' for other in NAMES if available(other))
+        others = " or ".join(f'"{other}"' for other in TARGETS if available(other))
         raise ValueError(f'The "{name}" target is not available on this machine. Use {others}.')
     return _targets[name]
 
@@ -70,7 +56,7 @@ def resolve(name: str | None, formats: Iterable[Format] = (), paged: bool = Fals
         if failure is None:
             continue
         message = f'The "{target.name}" target failed its self-test: {failure}.'
-        if requested(name) is not None:
+        if requested_target(name) is not None:
             raise KVCacheError(f'{message} Use target="ops", and run `python -m kvcache check`.')
         if target.name not in _warned:
             _warned.add(target.name)
@@ -85,7 +71,6 @@ def _failure(target: KernelTarget, record_format: Format | None, paged: bool) ->
         if key not in _failures:
             try:
                 if record_format is None:
-                    selftest.check_uploads(target)
                     selftest.check_ordering(target)
                 else:
                     selftest.check_format(target, record_format, paged)

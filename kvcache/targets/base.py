@@ -3,20 +3,23 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
-from ..formats import Format
-from ..layout import LayerSpec
-from ..plan import Plan, Run
-from .uploads import Integers, constants, from_host
+from ..spec.formats import Records
+from ..spec.layout import LayerSpec
+from .plan import Plan, Run
+
+Integers = list[int] | NDArray[np.int32]
 
 
 class Allocation:
     """One private buffer, [strips, slots, words], and the ticket that orders its launches."""
 
-    __slots__ = ("backlog", "buffer", "checkpoint", "last_plans", "ticket", "whole")
+    __slots__ = ("__weakref__", "backlog", "buffer", "old_ticket", "ticket", "whole")
 
     def __init__(self, buffer: mx.array, ticket: mx.array, whole: mx.array | None = None) -> None:
         self.buffer = buffer
@@ -24,9 +27,8 @@ class Allocation:
         """The array behind `buffer`, where that is only a view for kernels to bind."""
         self.ticket = ticket
         """Evaluating this finishes all work on the buffer."""
-        self.checkpoint: mx.array | None = None
+        self.old_ticket: mx.array | None = None
         self.backlog = 0
-        self.last_plans: dict[Any, Any] = {}
 
 
 @dataclass(slots=True)
@@ -34,20 +36,18 @@ class Region:
     """Where one layer's records lie."""
 
     allocation: Allocation
-    lane: int = 0
-    first_strip: int = 0
+    member: int = 0
+    """On a pool: the layer's place along the page table's last axis."""
     on_device: mx.array | None = None
-    """On a pool: `lane` and `first_strip`, for the kernels."""
-
-    @classmethod
-    def paged(cls, allocation: Allocation, lane: int, first_strip: int) -> "Region":
-        return cls(allocation, lane, first_strip, constants((lane, first_strip, *[0] * 6)))
+    """On a pool: `member`, for the kernels."""
 
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
     scale: float
     softcap: float | None = None
+    latent: bool = False
+    """Whether queries meet the key and the value side by side, and the key is what is summed."""
 
 
 class Seen(NamedTuple):
@@ -73,7 +73,7 @@ class Target(ABC):
     name: str
 
     @abstractmethod
-    def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
+    def allocate(self, strips: int, slots: int, record_format: Records) -> Allocation:
         """Zeroed storage. It takes memory once `buffer` is evaluated."""
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Target(ABC):
         """Wrap [strips, slots, ...] records, as the source of a transfer only."""
 
     @abstractmethod
-    def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
+    def surrender(self, allocation: Allocation, record_format: Records) -> mx.array:
         """The records of an allocation that no launch will touch again."""
 
     @abstractmethod
@@ -103,13 +103,18 @@ class Target(ABC):
         target: Allocation,
         moves: Sequence[tuple[Run, Run]],
         n_strips: int,
-        record_format: Format,
+        record_format: Records,
     ) -> None:
         """Copy runs of equal length, each over `n_strips` consecutive strips."""
 
+    def paged_region(self, allocation: Allocation, member: int) -> Region:
+        on_device = self.upload([member, *[0] * 7])
+        mx.eval(on_device)
+        return Region(allocation, member, on_device)
+
     def upload(self, values: Integers) -> mx.array:
         """A flat array for launches to read. It may be lazy."""
-        return from_host(values)
+        return mx.array(values, mx.int32)
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         """Start the work behind these tickets, so that any thread can take it from there."""

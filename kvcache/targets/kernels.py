@@ -5,13 +5,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..formats import Format
-from ..layout import MAX_ROWS, LayerSpec
-from ..plan import Plan, Run
-from . import tuning, uploads
-from .base import Allocation, Region, Scoring, Seen, Target
-from .carriers import MOST_CARRIED, carried
+from ..spec.formats import Records
+from ..spec.layout import MAX_ROWS, LayerSpec
+from . import tuning
+from .base import Allocation, Integers, Region, Scoring, Seen, Target
+from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
+from .plan import Launches, Plan, Prepared, Run
+from .uploads import Uploads, fields_of
 from .variants import STORAGE, Variants, ceil_div, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
@@ -31,30 +32,16 @@ class KernelTarget(Target):
     def __init__(self, name: str) -> None:
         self.name = name
         self.tuning = tuning.CUDA if name == "cuda" else tuning.METAL
+        self.uploads = CudaUploads() if name == "cuda" else Uploads()
         self._variants = Variants(cuda=name == "cuda")
 
-    def upload(self, values: uploads.Integers) -> mx.array:
-        if self.tuning.slow_uploads:
-            used = values.nonzero()[0]
-            n_used = used.item(-1) + 1 if len(used) else 0
-            if n_used <= MOST_CARRIED:
-                return carried(self._variants, values[:n_used], len(values))
-        return super().upload(values)
+    def upload(self, values: Integers) -> mx.array:
+        return self.uploads.array(values)
 
     def _plan_array(self, region: Region, plan: Plan, purpose: str, fields: list[int]) -> mx.array:
-        if self.tuning.slow_uploads:
-            return uploads.by_difference(
-                region.allocation.last_plans, (purpose, id(plan.spec)), fields, self.upload
-            )
-        return mx.array(fields, mx.int32)
+        return self.uploads.plan(region.allocation, (purpose, id(plan.spec)), fields)
 
-    def _runs_array(self, moves: Sequence[tuple[Run, Run]]) -> mx.array:
-        runs = tuple(n for old, new in moves for n in (old.strip, old.slot, *new))
-        if self.tuning.slow_uploads:
-            return uploads.recent(runs + (0,) * (LEAST_DEVICE_SIZE - len(runs)), self.upload)
-        return integers(runs)
-
-    def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
+    def allocate(self, strips: int, slots: int, record_format: Records) -> Allocation:
         size = record_format.record_bytes
         word = min(size & -size, 8)
         strips = max(strips, ceil_div(LEAST_DEVICE_SIZE, slots * size // word))
@@ -70,7 +57,7 @@ class KernelTarget(Target):
             words = mx.pad(words, [(0, LEAST_DEVICE_SIZE), (0, 0), (0, 0)])
         return Allocation(mx.contiguous(words), first_ticket())
 
-    def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
+    def surrender(self, allocation: Allocation, record_format: Records) -> mx.array:
         mx.eval(allocation.ticket)
         assert allocation.whole is not None
         return allocation.whole.view(record_format.record_dtype)
@@ -78,30 +65,29 @@ class KernelTarget(Target):
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         prepared = plan.prepared.get("append")
         if prepared is None:
-            launch = plan.lasting.get("append")
-            if launch is None:
-                launch = plan.lasting["append"] = self._variants.append(plan)
-            plan_array = self._plan_array(region, plan, "append", uploads.fields_of(plan))
-            prepared = plan.prepared["append"] = launch, plan_array
-        inputs = [prepared[1], keys, values]
+            if "append" not in plan.launches:
+                plan.launches["append"] = Launches((), self._variants.append(plan))
+            fields = self._plan_array(region, plan, "append", fields_of(plan))
+            prepared = plan.prepared["append"] = Prepared(plan.launches["append"], fields)
+        inputs: list[Any] = [prepared.fields, keys, values]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        prepared[0].run(inputs, region.allocation)
+        prepared.launches.first.run(inputs, region.allocation)
 
     def gather(
         self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
     ) -> Seen:
-        key = "gather", bool(new), screen
+        key = f"gather {len(new)} {screen}"
         prepared = plan.prepared.get(key)
         if prepared is None:
-            prepared = plan.prepared[key] = (
-                self._variants.gather(plan, bool(new), screen),
-                self._plan_array(region, plan, "gather", uploads.fields_of(plan)),
+            prepared = plan.prepared[key] = Prepared(
+                Launches((), self._variants.gather(plan, bool(new), screen)),
+                self._plan_array(region, plan, "gather", fields_of(plan)),
             )
-        inputs = [prepared[1], *new]
+        inputs: list[Any] = [prepared.fields, *new]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        return Seen(*prepared[0].run(inputs, region.allocation))
+        return Seen(*prepared.launches.first.run(inputs, region.allocation))
 
     def pace(self, running: list[mx.array], output: mx.array) -> None:
         mx.async_eval(output)
@@ -132,7 +118,7 @@ class KernelTarget(Target):
             prepared = plan.prepared[key] = self._prepare_attend(
                 region, plan, scoring, queries.shape, keys is not None, sinks
             )
-        attend, merge, plan_array, several = prepared
+        (_, attend, merge), plan_array = prepared
         inputs: list[Any] = [plan_array, queries]
         if keys is not None:
             inputs += (keys, values)
@@ -143,7 +129,7 @@ class KernelTarget(Target):
         out = attend.run(inputs, region.allocation)[0]
         if merge is not None:
             out = merge.run([plan_array, out])[0]
-        return out.swapaxes(1, 2) if several else out
+        return out.swapaxes(1, 2) if queries.shape[2] > 1 else out
 
     def _prepare_attend(
         self,
@@ -153,7 +139,7 @@ class KernelTarget(Target):
         shape: Sequence[int],
         append: bool,
         sinks: mx.array | None,
-    ) -> tuple[Launch, Launch | None, mx.array, bool]:
+    ) -> Prepared:
         n_rows, n_heads, n_queries, _ = shape
         per_split = plan.spec.heads * ceil_div(n_heads // plan.spec.heads * n_queries, 8)
         history = [row.start if row.count else 0 for row in plan.rows]
@@ -166,14 +152,13 @@ class KernelTarget(Target):
             self.tuning.simdgroups,
             sinks is not None and element_type(sinks.dtype),
         )
-        known, launches = plan.lasting.get("attend", (None, None))
-        if known != sizes:
-            launches = self._variants.attend(plan, shape, append, *sizes)
-            plan.lasting["attend"] = sizes, launches
-        fields = uploads.fields_of(plan, scoring, split_tokens, splits)
-        attend, merge = launches
-        plan_array = self._plan_array(region, plan, "attend" if append else "reuse", fields)
-        return attend, merge, plan_array, n_queries > 1
+        launches = plan.launches.get("attend")
+        if launches is None or launches.sizes != sizes:
+            made = self._variants.attend(plan, shape, append, *sizes)
+            launches = plan.launches["attend"] = Launches(sizes, *made)
+        fields = fields_of(plan, scoring, split_tokens, splits)
+        purpose = "attend" if append else "reuse"
+        return Prepared(launches, self._plan_array(region, plan, purpose, fields))
 
     def _copying_kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], word: int, **defines: object
@@ -200,9 +185,11 @@ class KernelTarget(Target):
         target: Allocation,
         moves: Sequence[tuple[Run, Run]],
         n_strips: int,
-        record_format: Format,
+        record_format: Records,
     ) -> None:
-        word = min(source.buffer.itemsize, target.buffer.itemsize)
+        size = record_format.record_bytes
+        word = min(source.buffer.itemsize, target.buffer.itemsize, size & -size)
+        pitches = source.buffer.shape[1], target.buffer.shape[1]
         kernel, per_group = self._copying_kernel(
             "transfer",
             ["runs", "source", "source_ticket", *STORAGE],
@@ -212,7 +199,11 @@ class KernelTarget(Target):
         )
         for first in range(0, len(moves), MAX_ROWS):
             some = moves[first : first + MAX_ROWS]
-            runs = self._runs_array(some)
+            fields: list[int] = []
+            for old, new in some:
+                fields += (old.strip, old.slot, old.pitch or pitches[0])
+                fields += (new.strip, new.slot, new.pitch or pitches[1], new.length)
+            runs = integers(tuple(fields))
             words = max(run.length for run, _ in some) * record_format.record_bytes // word
             groups = ceil_div(words, per_group), n_strips, len(some)
             Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], target, source)

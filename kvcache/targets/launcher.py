@@ -7,7 +7,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from .base import MAX_BACKLOG, Allocation
-from .sources import as_include, assemble
+from .sources import assemble
 
 Kernel = Callable[..., list[mx.array]]
 
@@ -26,8 +26,6 @@ def build_kernel(
 ) -> Kernel:
     """`contiguous` lets MLX copy strided inputs. A copy of storage would swallow the write."""
     header, body = assemble(name, defines, cuda)
-    if cuda:
-        header, body = as_include(header), as_include(body)
     make = mx.fast.cuda_kernel if cuda else mx.fast.metal_kernel
     kernel = make(
         f"kvcache_{name}", inputs, outputs, body, header, ensure_row_contiguous=contiguous
@@ -102,6 +100,6 @@ class Launch:
             if storage.backlog >= MAX_BACKLOG:
                 # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
                 # ticket this old is long finished, and waiting for it costs nothing.
-                old, storage.checkpoint, storage.backlog = storage.checkpoint, storage.ticket, 0
+                old, storage.old_ticket, storage.backlog = storage.old_ticket, storage.ticket, 0
                 mx.eval(old)
         return outputs

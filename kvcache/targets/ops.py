@@ -4,22 +4,48 @@ Storage is an ordinary array here. A write is cheap only while MLX can donate th
 the new value, that is, while nothing else refers to it. Hence the evaluations below.
 """
 
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from ..formats import Format
-from ..plan import PAGE_TOKENS, Plan, RowPlan, Run, ring_runs
-from ..positions import Retention
+from ..spec.formats import Opaque, Records
+from ..spec.retention import Retention
 from .base import MAX_BACKLOG, Allocation, Region, Seen, Target, backlog_of
+from .plan import Plan, RowPlan, Run, ring_runs
 
 
-def _strips(allocation: Allocation, record_format: Format) -> mx.array:
-    """The buffer cut into records of this format. A pool's pages hold several formats."""
-    buffer = allocation.buffer
-    words = record_format.record_bytes // buffer.itemsize
-    return buffer if buffer.shape[2] == words else buffer.reshape(-1, buffer.shape[1], words)
+def _as_rows(buffer: mx.array, record_bytes: int) -> tuple[mx.array, int]:
+    """The buffer as the longest rows that its records are made of, and the rows in a record."""
+    unit = math.gcd(buffer.nbytes, record_bytes)
+    return buffer.reshape(-1, unit // buffer.itemsize), record_bytes // unit
+
+
+def _rows_of(records: mx.array, per_record: int) -> mx.array:
+    if per_record == 1:
+        return records.flatten()
+    return (records[..., None] * per_record + mx.arange(per_record)).flatten()
+
+
+def _take(buffer: mx.array, records: mx.array, record_bytes: int) -> mx.array:
+    rows, per_record = _as_rows(buffer, record_bytes)
+    return rows[_rows_of(records, per_record)].reshape(*records.shape, -1)
+
+
+def _put(buffer: mx.array, records: mx.array, new: mx.array) -> mx.array:
+    rows, per_record = _as_rows(buffer, new.shape[-1] * new.itemsize)
+    rows[_rows_of(records, per_record)] = new.reshape(-1, rows.shape[1])
+    return rows.reshape(buffer.shape)
+
+
+def _records_of(runs: Sequence[Run], n_strips: int, own_pitch: int) -> mx.array:
+    strips = np.arange(n_strips)[:, None]
+    parts = [
+        (run.strip + strips) * (run.pitch or own_pitch) + run.slot + np.arange(run.length)
+        for run in runs
+    ]
+    return mx.array(np.concatenate(parts, axis=1).astype(np.int32))
 
 
 def _stored_pieces(row: RowPlan) -> list[tuple[int, int]]:
@@ -27,16 +53,13 @@ def _stored_pieces(row: RowPlan) -> list[tuple[int, int]]:
     return [(first, stop) for first, stop in pieces if first < stop]
 
 
-def _page_index(
-    region: Region, plan: Plan, row: RowPlan, first: int, stop: int
-) -> tuple[mx.array, mx.array]:
-    """The [heads, tokens] strips and [1, tokens] slots of some local positions on a pool."""
+def _paged_records(region: Region, plan: Plan, row: RowPlan, first: int, stop: int) -> mx.array:
+    """The numbers of the records, [heads, tokens], at some local positions on a pool."""
     assert plan.table is not None
-    positions = np.arange(first, stop)
+    positions, n = np.arange(first, stop), plan.piece_tokens
     slots = np.where(positions < plan.spec.retention.keep, positions, positions + row.phase)
-    pages = plan.table[row.row, :, region.lane][mx.array(slots // PAGE_TOKENS, mx.int32)]
-    heads = region.first_strip + mx.arange(plan.spec.heads)[:, None]
-    return pages * plan.strips_per_page + heads, mx.array(slots % PAGE_TOKENS, mx.int32)[None]
+    pieces = plan.table[row.row, :, region.member][mx.array(slots // n, mx.int32)]
+    return pieces + mx.array(slots % n, mx.int32) + n * mx.arange(plan.spec.heads)[:, None]
 
 
 def _blocks(plan: Plan) -> list[tuple[int, int]]:
@@ -65,7 +88,7 @@ def _screened(keys: mx.array, values: mx.array, retention: Retention) -> Seen:
 class OpsTarget(Target):
     name = "ops"
 
-    def allocate(self, strips: int, slots: int, record_format: Format) -> Allocation:
+    def allocate(self, strips: int, slots: int, record_format: Records) -> Allocation:
         dtype = record_format.record_dtype
         return self.adopt(
             mx.zeros((strips, slots, record_format.record_bytes // dtype.size), dtype)
@@ -74,7 +97,7 @@ class OpsTarget(Target):
     def adopt(self, records: mx.array) -> Allocation:
         return Allocation(records, ticket=records)
 
-    def surrender(self, allocation: Allocation, record_format: Format) -> mx.array:
+    def surrender(self, allocation: Allocation, record_format: Records) -> mx.array:
         return allocation.buffer
 
     def _replace(self, allocation: Allocation, buffer: mx.array, backlog: int) -> None:
@@ -87,7 +110,7 @@ class OpsTarget(Target):
 
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         heads, keep = plan.spec.heads, plan.spec.retention.keep
-        buffer = _strips(region.allocation, plan.spec.format)
+        buffer = region.allocation.buffer
         for low, high in _blocks(plan):
             row = plan.rows[low]
             strips = slice(row.row * heads, (row.row + high - low) * heads)
@@ -96,7 +119,7 @@ class OpsTarget(Target):
                 records = plan.spec.format.encode(keys[piece], values[piece]).flatten(0, 1)
                 first, stop = row.start + first, row.start + stop
                 if plan.table is not None:
-                    buffer[_page_index(region, plan, row, first, stop)] = records
+                    buffer = _put(buffer, _paged_records(region, plan, row, first, stop), records)
                     continue
                 done = 0
                 for slot, length in ring_runs(first, stop, keep, row.phase, buffer.shape[1]):
@@ -120,12 +143,13 @@ class OpsTarget(Target):
 
     def _records(self, region: Region, plan: Plan, length: int) -> mx.array:
         heads, keep = plan.spec.heads, plan.spec.retention.keep
-        buffer = _strips(region.allocation, plan.spec.format)
+        buffer = region.allocation.buffer
         blocks = []
         for low, high in _blocks(plan):
             row = plan.rows[low]
             if plan.table is not None:
-                blocks.append(buffer[_page_index(region, plan, row, 0, length)])
+                records = _paged_records(region, plan, row, 0, length)
+                blocks.append(_take(buffer, records, plan.spec.format.record_bytes))
             else:
                 strips = slice(row.row * heads, (row.row + high - low) * heads)
                 runs = ring_runs(0, length, keep, row.phase, buffer.shape[1])
@@ -152,20 +176,28 @@ class OpsTarget(Target):
         target: Allocation,
         moves: Sequence[tuple[Run, Run]],
         n_strips: int,
-        record_format: Format,
+        record_format: Records,
     ) -> None:
-        origin = _strips(source, record_format)
-        pieces = [
-            origin[run.strip : run.strip + n_strips, run.slot : run.slot + run.length]
-            for run, _ in moves
-        ]
-        if source is target:
-            pieces = [self.copy(piece) for piece in pieces]
-            mx.eval(pieces)
-        del origin
-        buffer = _strips(target, record_format)
-        for piece, (_, run) in zip(pieces, moves, strict=True):
-            buffer[run.strip : run.strip + n_strips, run.slot : run.slot + run.length] = piece
+        old, new = zip(*moves, strict=True)
+        if len(moves) == 1 and isinstance(record_format, Opaque):  # Maybe a whole arena.
+            buffer, (first, to) = target.buffer, moves[0]
+            piece = source.buffer[first.slot : first.slot + first.length]
+            if source is target:
+                piece = self.detach(piece)
+            buffer[to.slot : to.slot + to.length] = piece
+            self._replace(target, buffer, 1)
+            return
+        if any(run.pitch for run in old + new):
+            wanted = _records_of(old, n_strips, source.buffer.shape[1])
+            records = _take(source.buffer, wanted, record_format.record_bytes)
+            mx.eval(records)  # Frees the source, which may be gigabytes, for its next write.
+            places = _records_of(new, n_strips, target.buffer.shape[1])
+            self._replace(target, _put(target.buffer, places, records), len(moves))
+            return
+        buffer = target.buffer
+        for (strip, slot, length, _), to in moves:
+            piece = source.buffer[strip : strip + n_strips, slot : slot + length]
+            buffer[to.strip : to.strip + n_strips, to.slot : to.slot + length] = piece
         self._replace(target, buffer, len(moves))
 
     def copy(self, x: mx.array) -> mx.array:

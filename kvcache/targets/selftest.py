@@ -10,14 +10,13 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ..formats import Format
-from ..layout import LayerSpec
-from ..plan import PAGE_TOKENS, Plan, RowPlan, Run
-from ..positions import Retention
+from ..spec.formats import Format
+from ..spec.layout import LayerSpec
+from ..spec.retention import BLOCK_TOKENS, Global
 from .base import Region, Scoring, Target
-from .carriers import MOST_CARRIED
 from .kernels import KernelTarget
 from .ops import OpsTarget
+from .plan import Plan, RowPlan, Run
 
 _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
 
@@ -47,29 +46,21 @@ def _noise(seed: int, n_tokens: int, dim: int, dtype: mx.Dtype) -> mx.array:
     return mx.array(rows).astype(dtype)
 
 
-def check_uploads(target: KernelTarget) -> None:
-    """Carriers rest on MLX passing strides on as they were given."""
-    values = np.random.default_rng(0).integers(-(2**31), 2**31, MOST_CARRIED, np.int32)
-    wrong = (np.array(target.upload(values)) != values).sum()
-    if wrong:
-        raise SelfTestFailure(f"{wrong} of {len(values)} uploaded integers are wrong")
-
-
 def check_format(target: KernelTarget, record_format: Format, paged: bool) -> None:
     """Write by append, by fused attention and by transfer; compare with the `ops` target."""
-    spec, n_old = LayerSpec(1, record_format, Retention()), PAGE_TOKENS + 3
+    spec, n_old = LayerSpec(1, record_format, Global()), BLOCK_TOKENS + 3
     keys = _noise(0, n_old + 2, record_format.key_dim, record_format.dtype)
     values = _noise(1, n_old + 2, record_format.value_dim, record_format.dtype)
     query = _noise(2, 1, record_format.key_dim, record_format.dtype)
     scoring = Scoring(record_format.key_dim**-0.5)
-    table = mx.array([1, 0] + [0] * 6).reshape(1, 8, 1) if paged else None
-    strips, slots = (2, PAGE_TOKENS) if paged else (1, 2 * PAGE_TOKENS)
+    table = mx.array([BLOCK_TOKENS, 0] + [0] * 6).reshape(1, 8, 1) if paged else None
+    strips, slots = (2, BLOCK_TOKENS) if paged else (1, 2 * BLOCK_TOKENS)
 
     def plan(start: int, count: int) -> Plan:
-        return Plan(spec, [RowPlan(0, start, count, 0)], 1, table)
+        return Plan(spec, [RowPlan(0, start, count, 0)], table, BLOCK_TOKENS * paged)
 
     def filled(runner: Target, n_tokens: int) -> Region:
-        region = Region.paged(runner.allocate(strips, slots, record_format), 0, 0)
+        region = runner.paged_region(runner.allocate(strips, slots, record_format), 0)
         runner.append(region, plan(0, n_tokens), keys, values)
         return region
 
@@ -90,7 +81,7 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
             what = "fused attention" if runner is target else "fused attention in splits"
             expect(what, out, weights / weights.sum() @ seen_values, 0.05)
 
-    moved = Region.paged(target.allocate(strips, slots, record_format), 0, 0)
+    moved = target.paged_region(target.allocate(strips, slots, record_format), 0)
     whole = Run(0, 0, slots)
     target.transfer(region.allocation, moved.allocation, [(whole, whole)], strips, record_format)
     last = keys[:, :, -1:], values[:, :, -1:]
@@ -106,8 +97,8 @@ def check_format(target: KernelTarget, record_format: Format, paged: bool) -> No
 def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
     """Force both races: a read behind a late write, and a write behind a late read."""
     record_format = Format(mx.bfloat16, 64, 64)
-    spec = LayerSpec(1, record_format, Retention())
-    plan = Plan(spec, [RowPlan(0, 0, 1, 0)], 1)
+    spec = LayerSpec(1, record_format, Global())
+    plan = Plan(spec, [RowPlan(0, 0, 1, 0)])
     for repeat in range(repeats):
         first, second = (_noise(2 * repeat + i, 1, 64, mx.bfloat16) for i in range(2))
         region = Region(target.allocate(1, 8, record_format))

@@ -14,10 +14,8 @@ class Tuning:
     """The fewest tokens worth a threadgroup."""
     whole_row: int
     """Rows up to this length are not split, which saves the launch that merges."""
-    slow_uploads: bool = False
-    """Whether arrays made on the host are costly: see uploads.py."""
     most_queries: int = 0
-    """Calls past MAX_FUSED_QUERIES are fused up to this length, where that is safe."""
+    """Calls past a ring's least slack are fused up to this length, where that is safe."""
     most_scores: int = 0
     """A bound on those calls' queries x heads x history, which the kernel's time follows."""
 
@@ -28,7 +26,6 @@ CUDA = Tuning(
     threadgroups=384,
     least_split=128,
     whole_row=1024,
-    slow_uploads=True,
     most_queries=64,
     most_scores=2**24,
 )

@@ -5,13 +5,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..formats import Format, dtype_name
-from ..plan import PAGE_TOKENS, Plan
+from ..spec.formats import Format, dtype_name
 from .base import backlog_of
 from .launcher import Kernel, Launch, build_kernel
+from .plan import Plan
 
 STORAGE = ("storage", "ticket")
-_PAGES = ("table", "layer_lane")
+_PAGES = ("table", "member")
 _ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
 _ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
 _MERGE_SIMDGROUPS = 8
@@ -77,7 +77,7 @@ class Variants:
             plan.spec.format,
             False,
             paged=paged,
-            page_tokens=PAGE_TOKENS,
+            piece_tokens=plan.piece_tokens,
             **defines,
         )
 

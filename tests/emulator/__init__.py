@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 
 import kvcache.targets
+from kvcache.spec.arguments import TARGETS, requested_target
 
 from . import metal_rules
 from .buffers import Buffer, dense_view, raw_view
@@ -130,7 +131,7 @@ def install():
     """From now on target="metal" runs here. The automatic choice stays what it was."""
     available = kvcache.targets.available
     untested = kvcache.targets.untested
-    best = next(filter(available, kvcache.targets.NAMES))
+    best = next(filter(available, TARGETS))
     mx.fast.metal_kernel = Kernel
     kvcache.targets.available = lambda name: name == "metal" or available(name)
-    kvcache.targets.untested = lambda name: untested(kvcache.targets.requested(name) or best)
+    kvcache.targets.untested = lambda name: untested(requested_target(name) or best)

@@ -1,0 +1,136 @@
+"""`python -m kvcache check`: each kernel's reference case and the forced races, run here."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import ml_dtypes
+import mlx.core as mx
+import numpy as np
+
+from .. import targets
+from ..cache import KVCache
+from ..errors import CacheOverflowError
+from ..spec.arguments import TARGET_VARIABLE
+from ..spec.formats import Format
+from ..standalone import copy, kv_cache_copy, saxpy
+from ..targets import selftest
+from ..targets.base import Target
+from ..targets.kernels import KernelTarget
+from ..targets.selftest import SelfTestFailure, expect
+
+_RACE_REPEATS = 20
+
+
+def _bfloat16(values: np.ndarray) -> mx.array:
+    """Rounded by ml_dtypes, so that the reference owes nothing to MLX."""
+    bits = values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
+    return mx.array(bits).view(mx.bfloat16)
+
+
+def _expect_bits(got: mx.array, wanted: np.ndarray) -> None:
+    expect("the new buffer", got.view(mx.uint16), _bfloat16(wanted).view(mx.uint16))
+
+
+def _copy() -> None:
+    expect("the copy", copy(mx.arange(48)), mx.array(list(range(48))))
+
+
+def _saxpy() -> None:
+    i = np.arange(1024, dtype=np.float32)
+    expect("the result", saxpy(2, mx.array(i), mx.array(1024 - i)), mx.array(i + 1024))
+
+
+def _linear_rows() -> None:
+    src, wanted = np.arange(512) * 0.01, np.zeros(64 * 128)
+    got = kv_cache_copy(_bfloat16(src), _bfloat16(wanted), 0, 128, 4, 64, False)
+    wanted[:512] = src
+    _expect_bits(got, wanted)
+
+
+def _sliding_rows() -> None:
+    src, wanted = (np.arange(192) + 1) * 0.1, -np.arange(256) * 0.01
+    got = kv_cache_copy(_bfloat16(src), _bfloat16(wanted), 6, 64, 3, 4, True)
+    wanted.reshape(4, 64)[[2, 3, 0]] = src.reshape(3, 64)
+    _expect_bits(got, wanted)
+
+
+def _no_rows() -> None:
+    one = np.ones(1)
+    _expect_bits(kv_cache_copy(_bfloat16(2 * one), _bfloat16(one), 0, 64, 0, 64, False), one)
+
+
+def _overflow() -> None:
+    buffer = _bfloat16(np.zeros(128))
+    try:
+        kv_cache_copy(buffer, buffer, 3, 1, 2, 4, False)
+    except CacheOverflowError:
+        return
+    raise SelfTestFailure("two rows were accepted at position 3 of 4")
+
+
+def _ring() -> None:
+    cache = KVCache(n_layers=1, n_kv_heads=2, head_dim=64, window=8, keep=2)
+    tokens = _bfloat16(np.random.default_rng(0).standard_normal((1, 2, 60, 64)))
+    for first, stop in ((0, 5), (5, 50), (50, 60)):
+        cache.append(0, tokens[:, :, first:stop], -tokens[:, :, first:stop])
+    cache.trim(4)
+    keys, values = cache.read(0)
+    wanted = tokens[:, :, mx.array([0, 1, *range(50, 56)])]
+    expect("the keys", keys, wanted)
+    expect("the values", values, -wanted)
+
+
+def _cases(target: Target) -> dict[str, Callable[[], None]]:
+    cases: dict[str, Callable[[], None]] = {
+        "copy": _copy,
+        "saxpy": _saxpy,
+        "kv_cache_copy, linear": _linear_rows,
+        "kv_cache_copy, sliding": _sliding_rows,
+        "kv_cache_copy, no rows": _no_rows,
+        "kv_cache_copy, overflow": _overflow,
+        "append and read, wrapped ring": _ring,
+    }
+    if isinstance(target, KernelTarget):
+        for name, record_format, paged in (
+            ("bfloat16", Format(mx.bfloat16, 128, 128), False),
+            ("float16, paged", Format(mx.float16, 64, 64), True),
+            ("float32", Format(mx.float32, 64, 64), False),
+            ("8 and 4 bits", Format(mx.bfloat16, 128, 128, 8, 4), False),
+        ):
+            check = partial(selftest.check_format, target, record_format, paged)
+            cases[f"attend, append, gather: {name}"] = check
+        cases["forced ordering races"] = partial(selftest.check_ordering, target, _RACE_REPEATS)
+    return cases
+
+
+@contextmanager
+def _no_fallback(target: Target) -> Iterator[None]:
+    """Naming the target turns a failed self-test into an error."""
+    before = os.environ.get(TARGET_VARIABLE, "")
+    os.environ[TARGET_VARIABLE] = target.name
+    try:
+        yield
+    finally:
+        os.environ[TARGET_VARIABLE] = before
+
+
+def run(name: str | None) -> bool:
+    """Print the table, and return whether every case passed."""
+    target, n_failed = targets.untested(name), 0
+    print(f"device  {mx.device_info().get('device_name', 'unknown')}")
+    print(f"target  {target.name} (MLX {mx.__version__})\n")  # type: ignore[attr-defined]
+    cases = _cases(target)
+    with _no_fallback(target):
+        for title, case in cases.items():
+            try:
+                case()
+                print(f"PASS  {title}", flush=True)
+            except Exception as error:  # A compiler's complaint is a result here too.
+                print(f"FAIL  {title}: {error}", flush=True)
+                n_failed += 1
+    print(f"\n{len(cases) - n_failed} of {len(cases)} passed.")
+    if target.name == "ops":
+        print("This target runs no kernels, so there is no ordering race to force.")
+    return n_failed == 0

@@ -1,0 +1,1 @@
+"""Caches on disk: snapshots, saved caches and mlx-lm's files."""

@@ -1,0 +1,95 @@
+"""A cache's live tokens as ordinary arrays, apart from any placement or target."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import mlx.core as mx
+
+from ..spec.layout import Layout
+from ..spec.origin import Origin
+from ..spec.positions import Ledger, Progress
+from ..storage.store import Store
+from ..targets.plan import Run
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    layout: Layout
+    ledger: Ledger
+    capacity: int
+    reserve: int | None
+    metadata: Mapping[str, str]
+    records: list[mx.array]
+    """Per layer, [heads, tokens, record]: row after row, the positions of Progress.ranges()."""
+    origins: tuple[Origin | None, ...] = ()
+    """Per row, if any is known."""
+
+
+def n_records(progress: Progress) -> int:
+    return sum(len(part) for row in range(len(progress.held)) for part in progress.ranges(row))
+
+
+def records_shape(layout: Layout, ledger: Ledger, layer: int) -> tuple[int, int, int]:
+    spec = layout.layers[layer]
+    width = spec.format.record_bytes // spec.format.record_dtype.size
+    return spec.heads, n_records(ledger.layers[layer]), width
+
+
+def _pairs(store: Store, ledger: Ledger, layer: int) -> list[tuple[Run, Run]]:
+    """Each run of storage, with its place in the snapshot."""
+    pairs, done = [], 0
+    for row in range(len(ledger.offsets)):
+        for positions in ledger.layers[layer].ranges(row):
+            for run in store.runs(layer, row, positions):
+                pairs.append((run, Run(0, done, run.length)))
+                done += run.length
+    return pairs
+
+
+def take(store: Store, ledger: Ledger, capacity: int, metadata: Mapping[str, str]) -> Snapshot:
+    target = store.target
+
+    def records_of(layer: int) -> mx.array:
+        spec, shape = store.layout.layers[layer], records_shape(store.layout, ledger, layer)
+        if shape[1] == 0:
+            records = mx.zeros(shape, spec.format.record_dtype)
+        else:
+            packed = target.allocate(spec.heads, shape[1], spec.format)
+            source, pairs = store.regions[layer].allocation, _pairs(store, ledger, layer)
+            target.transfer(source, packed, pairs, spec.heads, spec.format)
+            records = target.surrender(packed, spec.format)[: spec.heads]
+        mx.eval(records)
+        return records
+
+    records = store.exclusively(lambda: [*map(records_of, range(len(ledger.layers)))])
+    ledger, origins = Ledger(ledger.layers), tuple(store.origins)
+    return Snapshot(store.layout, ledger, capacity, store.reserve, metadata, records, origins)
+
+
+def restore(saved: Snapshot, store: Store) -> None:
+    """Fill an empty store of the same layout."""
+
+    def fill() -> None:
+        store.fit(saved.ledger, saved.capacity)
+        for layer, spec in enumerate(store.layout.layers):
+            pairs = [(packed, run) for run, packed in _pairs(store, saved.ledger, layer)]
+            if pairs:
+                source = store.target.adopt(saved.records[layer])
+                allocation = store.regions[layer].allocation
+                store.target.transfer(source, allocation, pairs, spec.heads, spec.format)
+
+    store.exclusively(fill)
+
+
+def converted(saved: Snapshot, layout: Layout) -> Snapshot:
+    """The same tokens in a layout that differs only in its bits."""
+    records = []
+    for layer, (old, new) in enumerate(zip(saved.layout.layers, layout.layers, strict=True)):
+        array = saved.records[layer]
+        if array.size == 0:
+            array = mx.zeros(records_shape(layout, saved.ledger, layer), new.format.record_dtype)
+        elif old.format != new.format:
+            array = new.format.encode(*old.format.decode(array))
+        mx.eval(array)
+        records.append(array)
+    return replace(saved, layout=layout, records=records)

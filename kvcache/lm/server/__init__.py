@@ -1,0 +1,1 @@
+"""An HTTP server with mlx-lm's formats."""

@@ -1,0 +1,152 @@
+"""Which tokens each layer holds, and how far it can go back. Plain Python, with no arrays."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..errors import RollbackError, StepError
+from .retention import Retention
+
+REWINDING = -1
+
+
+@dataclass(eq=False, slots=True)
+class Progress:
+    """Per row, the tokens appended to a layer, and the oldest one held past the kept ones.
+
+    Layers that have had the same calls share one object, so a step is planned once for them all.
+    It is never changed.
+    """
+
+    retention: Retention
+    held: tuple[int, ...]
+    oldest: tuple[int, ...]
+
+    def advanced(self, counts: Sequence[int]) -> "Progress":
+        held = tuple(map(int.__add__, self.held, counts))
+        if not self.retention.bounded:
+            return Progress(self.retention, held, self.oldest)
+        oldest = tuple(map(max, self.oldest, map(self.retention.oldest_held, held)))
+        return Progress(self.retention, held, oldest)
+
+    def floor(self, row: int) -> int:
+        """The lowest offset, above `keep`, at which this row still has a whole window."""
+        return self.retention.lowest_offset(self.oldest[row])
+
+    def ranges(self, row: int) -> list[range]:
+        """The positions that a row holds: the kept ones, then the rest."""
+        held = self.held[row]
+        return [range(min(self.retention.keep, held)), range(self.oldest[row], held)]
+
+
+class Ledger:
+    """The progress of every layer. A step is open while some layer is ahead of `offsets`."""
+
+    def __init__(self, layers: Sequence[Progress]) -> None:
+        self.layers = list(layers)
+        self.offsets = self.layers[0].held
+        self.ahead: set[int] = set()
+        self.interrupted: int | None = None
+        """The layer whose write has begun, or REWINDING. Set first and cleared last."""
+
+    @classmethod
+    def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "Ledger":
+        start = {r: Progress(r, (0,) * n_rows, (r.keep,) * n_rows) for r in set(retentions)}
+        return cls([start[retention] for retention in retentions])
+
+    @classmethod
+    def of_rows(cls, rows: Sequence[tuple["Ledger", int]]) -> "Ledger":
+        """A ledger whose rows are taken from others, none of them in mid-step."""
+        made: dict[Retention, Progress] = {}
+        shared: dict[int, Progress] = {}
+        for layer, progress in enumerate(rows[0][0].layers):
+            if id(progress) in shared:
+                continue
+            if progress.retention not in made:
+                held = tuple(ledger.offsets[row] for ledger, row in rows)
+                oldest = tuple(ledger.layers[layer].oldest[row] for ledger, row in rows)
+                made[progress.retention] = Progress(progress.retention, held, oldest)
+            shared[id(progress)] = made[progress.retention]
+        return cls([shared[id(progress)] for progress in rows[0][0].layers])
+
+    @property
+    def mid_step(self) -> bool:
+        return bool(self.ahead) or self.interrupted is not None
+
+    def distinct(self) -> Iterable[Progress]:
+        return dict.fromkeys(self.layers)
+
+    def require_whole(self, action: str) -> None:
+        if self.interrupted == REWINDING:
+            problem = "A trim was interrupted"
+        elif self.interrupted is not None:
+            problem = f"A write to layer {self.interrupted} was interrupted"
+        elif self.ahead:
+            problem = f"Only {len(self.ahead)} of {len(self.layers)} layers have this step"
+        else:
+            return
+        raise StepError(
+            f"{problem}, so the cache cannot {action} in mid-step. Call trim(0) to return to "
+            "the last whole step."
+        )
+
+    def catch_up(self) -> bool:
+        """Move `offsets` to the layer that is furthest behind. Returns whether all are there."""
+        distinct = set(self.layers)
+        held = {progress.held for progress in distinct}
+        if len(held) > 1:
+            offsets = tuple(map(min, *held))
+            self.ahead = {i for i, p in enumerate(self.layers) if p.held != offsets}
+            self.offsets = offsets
+            return False
+        self.offsets, self.ahead = held.pop(), set()
+        if len(distinct) > 1 and len(distinct) > len({p.retention for p in distinct}):
+            self.layers = self._shared(self.offsets)
+        return True
+
+    def trimmable(self) -> list[int]:
+        distinct = self.distinct()
+        return [
+            max(0, offset - max(progress.floor(row) for progress in distinct))
+            for row, offset in enumerate(self.offsets)
+        ]
+
+    def check_rewind(self, targets: Sequence[int]) -> None:
+        for progress in self.distinct():
+            keep = progress.retention.keep
+            for row, target in enumerate(targets):
+                floor, offset = progress.floor(row), self.offsets[row]
+                if not keep < target < floor:
+                    continue
+                layer = self.layers.index(progress)
+                if floor > offset:
+                    raise RollbackError(
+                        f"An unfinished step overwrote tokens that layer {layer} needs at offset "
+                        f"{target:,} of row {row}. Call reset() and feed the sequence again; a "
+                        f"`rollback` of {progress.held[row] - target:,} would have covered it."
+                    )
+                raise RollbackError(
+                    f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: layer "
+                    f"{layer} (window {progress.retention.window:,}) can undo only "
+                    f"{offset - floor:,}. Raise `rollback`, trim less, or call reset()."
+                )
+
+    def rewind(self, targets: Sequence[int]) -> None:
+        """Put every layer at `targets`, which check_rewind() has passed."""
+        held = tuple(targets)
+        self.layers, self.offsets, self.ahead = self._shared(held), held, set()
+
+    def _shared(self, held: tuple[int, ...]) -> list[Progress]:
+        """The layers at `held`, with a single Progress for all of one retention."""
+        oldest: dict[Retention, tuple[int, ...]] = {}
+        for progress in self.distinct():
+            known = oldest.get(progress.retention)
+            oldest[progress.retention] = (
+                progress.oldest if known is None else tuple(map(max, known, progress.oldest))
+            )
+        made = {
+            r: Progress(
+                r, held, tuple(r.keep if n <= r.keep else o for n, o in zip(held, old, strict=True))
+            )
+            for r, old in oldest.items()
+        }
+        return [made[progress.retention] for progress in self.layers]

@@ -1,0 +1,62 @@
+"""Where a recurrent layer's state is worth a checkpoint.
+
+Such a layer keeps no tokens. Its state is valid at one offset only, so a prefix is a hit only up
+to a checkpoint. They are spaced so that a prompt which leaves a stored one d tokens before its end
+recomputes at most d + STRIDE tokens that had not changed. That takes gaps which double with the
+distance from the end:
+
+    0 ............ end-1792 ...... end-768 ... end-256 . end
+"""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+STRIDE = 256
+PROMPT_MARGIN = 8
+"""Chat templates rewrite a prompt's last tokens, so its checkpoint lies this far from its end."""
+NEAR = 16
+"""A checkpoint at most this far before an offset serves it well enough."""
+
+
+def _ladder(start: int, end: int) -> list[int]:
+    return [end - d for n in range(1, 48) if (d := STRIDE * (2**n - 1)) < end - start]
+
+
+def wanted(start: int, stop: int, reused: int, matched: int, prompt_end: int) -> list[int]:
+    """The offsets in (start, stop] for a sequence that got `reused` tokens from a pool.
+
+    It shares `matched` tokens with a stored one, and its prompt has `prompt_end`.
+
+    >>> wanted(0, 2000, reused=0, matched=500, prompt_end=2000)
+    [208, 500, 1232, 1744, 1992]
+    >>> wanted(2047, 2048, reused=0, matched=500, prompt_end=2000)
+    [2048]
+    """
+    last = prompt_end - PROMPT_MARGIN
+    offsets = set(_ladder(reused, prompt_end))
+    offsets |= {n for n in (matched, last) if n - reused > NEAR - PROMPT_MARGIN}
+    # Nobody knows where a reply ends, so it gets one at every stride, to be thinned later.
+    first, newest = max(start, last, reused), stop - stop % STRIDE
+    offsets |= {n for n in (newest, *_ladder(first, newest)) if n > first}
+    return sorted(n for n in offsets if start < n <= stop)
+
+
+def dispensable(
+    offsets: Sequence[int], ends: Sequence[int], protected: Collection[int], start: int = 0
+) -> list[int]:
+    """Those of the sorted `offsets` whose neighbours keep the bound without them.
+
+    `ends` are sorted too. Each is the least at which some sequence through these offsets ends.
+
+    >>> dispensable([256, 512, 768, 1024], [1024], protected=[])
+    [256]
+    """
+    dropped, below = [], start
+    for offset, above in pairwise(offsets):
+        end = ends[min(bisect_left(ends, offset), len(ends) - 1)]
+        if offset not in protected and min(above, end) - below <= max(end - above, 0) + STRIDE:
+            dropped.append(offset)
+        else:
+            below = offset
+    return dropped

@@ -1,0 +1,101 @@
+"""Attention over gathered keys and values, for the calls that the fused kernel does not cover."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ..spec.retention import Retention
+from ..targets.base import Scoring, Seen
+
+_LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
+_SOFTCAP_SCORES = 2**24  # per query head, at a time
+
+
+def causal_attention(
+    queries: mx.array,
+    seen: Seen,
+    retention: Retention,
+    scoring: Scoring,
+    sinks: mx.array | None,
+    shared: dict[Any, mx.array],
+) -> mx.array:
+    """The queries stand at the last keys. The first key is one that the first query sees.
+
+    A masked NaN still spoils a matrix product. So where a window hides keys, `seen` must be
+    screened, and afterwards only the queries that saw such a token are spoilt.
+
+    `shared` is kept between calls with one `retention` and one `scoring`.
+    """
+    if scoring.latent:
+        whole = mx.concatenate([seen.keys, seen.values], axis=-1)
+        seen = Seen(whole, seen.keys, seen.spoils_below)
+    n_queries, n_keys = queries.shape[2], seen.keys.shape[2]
+    start, keep, span = n_keys - n_queries, retention.keep, retention.span
+    if sinks is not None:
+        sinks = sinks.astype(queries.dtype)
+    if not retention.evicts(n_keys) and scoring.softcap is None:
+        causal = "causal" if n_queries > 1 else None
+        return _attend(queries, seen.keys, seen.values, causal, scoring, sinks)
+
+    # Each chunk of queries meets only the keys in its windows, which keeps the cost linear.
+    chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
+    if scoring.softcap is not None:
+        chunk = max(1, min(chunk, _SOFTCAP_SCORES // min(n_keys, keep + span + chunk)))
+    outputs = []
+    for first in range(start, n_keys, chunk):
+        stop = min(first + chunk, n_keys)
+        reach = keep, retention.oldest_seen(first), stop
+        # Chunks of one size past the first eviction have one mask, and so have all layers.
+        key = "mask", first - reach[1], stop - first
+        if key not in shared:
+            at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *reach)
+            shared[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
+            if scoring.softcap is None and mx.cuda.is_available():
+                # There MLX would spell a boolean mask out for every head, at every call.
+                shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
+        keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
+        some = queries[:, :, first - start : stop - start]
+        outputs.append(_attend(some, keys, values, shared[key], scoring, sinks))
+    out = mx.concatenate(outputs, axis=2)
+    if seen.spoils_below is None:
+        return out
+    if (start, n_keys) not in shared:
+        shared[start, n_keys] = mx.arange(start, n_keys, dtype=mx.uint32)
+    spoilt = mx.cummax(seen.spoils_below, axis=2)[:, :, start:] > shared[start, n_keys]
+    grouped = mx.unflatten(out, 1, (seen.keys.shape[1], -1))
+    return mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
+
+
+def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> mx.array:
+    def between(first: int, last: int) -> mx.array:
+        return array[(slice(None),) * axis + (slice(first, last),)]
+
+    if oldest == keep or keep == 0:
+        return between(oldest - keep, stop)
+    return mx.concatenate([between(0, keep), between(oldest, stop)], axis=axis)
+
+
+def _attend(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    mask: Any,
+    scoring: Scoring,
+    sinks: mx.array | None,
+) -> mx.array:
+    if scoring.softcap is None:
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scoring.scale, mask=mask, sinks=sinks
+        )
+    # Stock attention has no softcap. The query heads of a group are stacked as extra queries.
+    n_rows, n_heads, n_queries, dim = queries.shape
+    stacked = queries.astype(mx.float32).reshape(n_rows, keys.shape[1], -1, dim)
+    scores = stacked @ keys.astype(mx.float32).swapaxes(2, 3) * (scoring.scale / scoring.softcap)
+    scores = (mx.tanh(scores) * scoring.softcap).reshape(n_rows, n_heads, n_queries, -1)
+    scores = mx.where(mask, scores, -mx.inf)
+    if sinks is not None:
+        column = mx.broadcast_to(sinks[:, None, None], (n_rows, n_heads, n_queries, 1))
+        scores = mx.concatenate([scores, column.astype(mx.float32)], axis=-1)
+    weights = mx.softmax(scores, axis=-1)[..., : keys.shape[2]]
+    out = weights.reshape(*stacked.shape[:3], -1) @ values.astype(mx.float32)
+    return out.reshape(n_rows, n_heads, n_queries, -1).astype(queries.dtype)

@@ -1,0 +1,1 @@
+"""Where rows lie: contiguous and paged placement, the prefix index and eviction."""

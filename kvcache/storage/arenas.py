@@ -1,0 +1,189 @@
+"""The memory behind a pool: its buffers, how they grow and shrink, and copies of whole pages."""
+
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+
+from .. import targets
+from ..errors import CacheOverflowError, DeviceMemoryError
+from ..spec.arguments import show_bytes
+from ..spec.device import largest_buffer, require_memory, require_room_for
+from ..spec.formats import Opaque
+from ..spec.layout import Layout
+from ..spec.retention import BLOCK_TOKENS
+from ..targets.base import Allocation
+from ..targets.plan import Run
+from .blocks import BlockAllocator
+from .geometry import MAX_RECORDS, Geometry
+from .rows import ArraySpecs
+
+_ADVICE = "Lower `max_bytes`."
+_LEAST_GROWTH = 1.25
+_MOST_EXTRA = 0.1
+_SMALLEST = 2**20  # A growing pool starts at about this many bytes.
+_ALIGNMENT = 16  # of each array in a checkpoint
+
+
+def _aligned(n_bytes: int) -> int:
+    return -(-n_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+class Arenas:
+    """Callers hold the pool's lock, and submit what is launched here before they let it go."""
+
+    def __init__(self, layout: Layout, max_bytes: int, grows: bool, target: str | None) -> None:
+        self.layout, self.grows = layout, grows
+        self.geometry = geometry = Geometry(layout, max_bytes, largest_buffer())
+        self.blocks = BlockAllocator(self.pages_in(max_bytes), max(geometry.block_pages))
+        n_pages = self.rung(0)
+        require_memory(n_pages * geometry.page_bytes, n_pages * geometry.arena_page_bytes, _ADVICE)
+        self.target = targets.resolve(target, [spec.format for spec in layout.kinds], paged=True)
+        self._page = Opaque(geometry.arena_page_bytes, layout.kinds[0].format.record_dtype)
+        self.allocations = [self._allocate(n_pages) for _ in range(geometry.n_arenas)]
+        self.regions = [
+            self.target.paged_region(self.allocations[place.arena], place.member)
+            for place in geometry.places
+        ]
+        mx.eval([(allocation.buffer, allocation.ticket) for allocation in self.allocations])
+        self.blocks.resize(n_pages)
+        self.moves = 0
+        """How often blocks have changed their pages, which outdates every table and plan."""
+
+    def pages_in(self, max_bytes: int) -> int:
+        geometry = self.geometry
+        least = sum(geometry.block_pages) * geometry.page_bytes
+        if max_bytes < least:
+            raise ValueError(
+                f"`max_bytes` is {max_bytes:,}, but the first {BLOCK_TOKENS} tokens of this shape "
+                f"take {least:,}. Raise it."
+            )
+        require_room_for(max_bytes, max_bytes // geometry.n_arenas, _ADVICE)
+        most = MAX_RECORDS * geometry.unit // geometry.arena_page_bytes
+        return min(max_bytes // geometry.page_bytes, most)
+
+    @property
+    def nbytes(self) -> int:
+        return self.blocks.n_pages * self.geometry.page_bytes
+
+    def _allocate(self, n_pages: int) -> Allocation:
+        return self.target.allocate(n_pages, 1, self._page)
+
+    def submit(self, outputs: Sequence[mx.array] = ()) -> None:
+        """Start all pending launches, since no other thread could evaluate them."""
+        self.target.schedule([*outputs, *[allocation.ticket for allocation in self.allocations]])
+
+    def rung(self, n_pages: int) -> int:
+        """The size at which the pool holds so many pages.
+
+        Growth holds one old arena beside the new ones. With few arenas the steps are larger, so
+        that this stays within a tenth of the new size.
+        """
+        size = self.blocks.max_pages
+        step = max(_LEAST_GROWTH, 1 / _MOST_EXTRA / self.geometry.n_arenas)
+        least = max(n_pages, 1, min(_SMALLEST // self.geometry.page_bytes, size // 16))
+        while self.grows and int(size / step) >= least:
+            size = int(size / step)
+        return size
+
+    def make_room(self, n_pages: int) -> None:
+        """Grow rather than evict. Where the machine is short of memory, eviction has to do."""
+        blocks = self.blocks
+        if n_pages > blocks.free_pages and blocks.n_pages < blocks.max_pages:
+            try:
+                self.resize(max(self.rung(blocks.used_pages + n_pages), blocks.n_pages))
+            except DeviceMemoryError:
+                if n_pages > blocks.n_pages - blocks.live_pages:
+                    raise
+
+    def set_budget(self, n_pages: int) -> None:
+        blocks = self.blocks
+        taken = blocks.live_pages + blocks.promised_pages
+        if n_pages < min(taken, blocks.max_pages):
+            page = self.geometry.page_bytes
+            raise CacheOverflowError(
+                f"`max_bytes` cannot go down to {n_pages * page:,}: live sequences and "
+                f"reservations hold {taken * page:,}. Release them first."
+            )
+        if n_pages < blocks.n_pages or not self.grows:
+            self.resize(n_pages)
+        blocks.max_pages = n_pages
+
+    def resize(self, n_pages: int) -> None:
+        """To no fewer pages than are live. An interrupt leaves some arenas larger than needed."""
+        blocks, page = self.blocks, self.geometry.arena_page_bytes
+        if n_pages > blocks.n_pages:
+            extra = (n_pages - blocks.n_pages) * self.geometry.page_bytes + blocks.n_pages * page
+            require_memory(extra, n_pages * page, _ADVICE)
+        elif n_pages < blocks.n_pages:
+            blocks.evict_down_to(n_pages)
+            moves = blocks.moves_below(n_pages)
+            self.copy_pages(moves)
+            self.moves += 1
+            blocks.resize(n_pages, moves)
+        for allocation in self.allocations:
+            if allocation.buffer.shape[0] != n_pages:
+                self._reallocate(allocation, n_pages)
+        if n_pages > blocks.n_pages:
+            blocks.max_pages = max(blocks.max_pages, n_pages)
+            blocks.resize(n_pages)
+
+    def _reallocate(self, old: Allocation, n_pages: int) -> None:
+        new, run = self._allocate(n_pages), Run(0, 0, self.blocks.n_pages, 1)
+        self.target.transfer(old, new, [(run, run)], 1, self._page)
+        mx.eval(new.buffer, new.ticket)
+        old.buffer, old.whole, old.ticket, old.old_ticket = new.buffer, new.whole, new.ticket, None
+        mx.synchronize()
+        mx.clear_cache()  # MLX would keep the old buffer for a request of its size.
+
+    def _transfer(
+        self, source: Allocation, target: Allocation, moves: Sequence[tuple[int, int]]
+    ) -> None:
+        runs = [(Run(0, old, 1, 1), Run(0, new, 1, 1)) for old, new in moves]
+        self.target.transfer(source, target, runs, 1, self._page)
+
+    def copy_pages(self, moves: Sequence[tuple[int, int]]) -> None:
+        for allocation in self.allocations if moves else ():
+            self._transfer(allocation, allocation, moves)
+
+    def pages_for(self, arrays: Sequence[mx.array]) -> int:
+        return max(-(-sum(_aligned(x.nbytes) for x in arrays) // self.geometry.page_bytes), 1)
+
+    def write_arrays(self, block: int, arrays: Sequence[mx.array]) -> None:
+        pages, parts = self.blocks.pages_of(block).tolist(), []
+        for array in arrays:
+            if array.size:
+                parts.append(array.reshape(-1).view(mx.uint8))
+                parts.append(mx.zeros((-array.nbytes % _ALIGNMENT,), mx.uint8))
+        n_left = len(pages) * self.geometry.page_bytes - sum(part.size for part in parts)
+        data = mx.concatenate([*parts, mx.zeros((n_left,), mx.uint8)])
+        shares = data.view(self._page.record_dtype).reshape(
+            len(self.allocations), len(pages), 1, -1
+        )
+        for share, allocation in zip(shares, self.allocations, strict=True):
+            self._transfer(self.target.adopt(share), allocation, list(enumerate(pages)))
+
+    def read_arrays(self, block: int, specs: ArraySpecs) -> list[mx.array]:
+        pages = self.blocks.pages_of(block).tolist()
+        copies = [self._allocate(len(pages)) for _ in self.allocations]
+        for allocation, copy in zip(self.allocations, copies, strict=True):
+            self._transfer(allocation, copy, [(page, i) for i, page in enumerate(pages)])
+        mx.eval([copy.ticket for copy in copies])
+        shares = [self.target.surrender(copy, self._page)[: len(pages)] for copy in copies]
+        data, arrays, done = mx.concatenate(shares).view(mx.uint8).reshape(-1), [], 0
+        for shape, dtype in specs:
+            size = math.prod(shape) * dtype.size
+            part = data[done : done + size].view(dtype) if size else mx.zeros((0,), dtype)
+            arrays.append(part.reshape(shape))
+            done += _aligned(size)
+        mx.eval(arrays)
+        return arrays
+
+    def overflow(self, wanted: str, n_pages: int, obtainable: int) -> CacheOverflowError:
+        page = self.geometry.page_bytes
+        return CacheOverflowError(
+            f"{wanted} needs {show_bytes(n_pages * page)}, but live sequences and reservations "
+            f"leave {show_bytes(max(obtainable, 0) * page)} of the pool's "
+            f"{show_bytes(self.blocks.max_pages * page)}. Release a cache, call trim(), or raise "
+            "`max_bytes`."
+        )

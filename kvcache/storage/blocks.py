@@ -1,0 +1,231 @@
+"""Who holds each block of a pool. Plain Python and numpy.
+
+Sequences *refer* to the blocks they need. The prefix index, and a sequence whose window has passed
+a block, only *claim* it.
+
+    referred to      live       never evicted
+    only claimed     cached     evicted when pages run short: by worth, then by age
+    neither          free
+
+The counts and the free lists only summarise what sequences and the index hold. After an interrupt,
+recount() builds them anew.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+Blocks = NDArray[np.int64]
+NONE = -1
+NO_BLOCKS: Blocks = np.zeros(0, np.int64)
+
+
+class Worth(IntEnum):
+    """What a cached block is good for. The first three serve only edits, by distance."""
+
+    FAR = 0
+    MIDDLE = 1
+    NEAR = 2
+    PROMPT = 3
+    """Another reply to a sequence's last prompt."""
+    NEEDED = 4
+    """Going on from the end of a sequence."""
+    BRANCH = 5
+    """Going on from where sequences part. These queue with the needed ones."""
+
+
+def real(blocks: Blocks) -> Blocks:
+    return blocks[blocks != NONE]
+
+
+def _padded(array: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(array, [(0, max(length - len(array), 0)), *[(0, 0)] * (array.ndim - 1)])
+
+
+class BlockAllocator:
+    def __init__(self, max_pages: int, widest: int) -> None:
+        self.max_pages, self.n_pages = max_pages, 0
+        """The budget, and how much of it has memory behind it."""
+        self.pages = np.zeros((0, widest), np.int32)
+        self._long: dict[int, NDArray[np.int32]] = {}
+        """The pages of blocks that are wider than `pages`, as checkpoints are."""
+        self.size = np.zeros(0, np.int32)
+        self.ref_count = np.zeros(0, np.int32)
+        self.claims = np.zeros(0, np.int32)
+        self.worth = np.zeros(0, np.int8)
+        self._generation = np.zeros(0, np.int64)
+        self._free_pages: list[int] = []
+        self._free_blocks: list[int] = []
+        self._queues: list[OrderedDict[int, int]] = [OrderedDict() for _ in range(Worth.BRANCH)]
+        self._queued_pages = [0] * len(self._queues)
+        self.live_pages = 0
+        self.promised_pages = 0
+        """Pages that reservations may yet ask for."""
+        self.evictions = 0
+        self.on_evict: Callable[[int], None] = lambda block: None
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._free_pages)
+
+    @property
+    def used_pages(self) -> int:
+        return self.n_pages - self.free_pages
+
+    @property
+    def obtainable(self) -> int:
+        return self.max_pages - self.live_pages
+
+    @property
+    def unpromised(self) -> int:
+        return self.obtainable - self.promised_pages
+
+    def room_below(self, worth: Worth) -> int:
+        """The pages to be had without evicting anything of this worth or more."""
+        return self.max_pages - self.used_pages + sum(self._queued_pages[:worth])
+
+    def shared(self, block: int) -> bool:
+        return self.ref_count.item(block) > 1 or self.claims.item(block) > 0
+
+    def pages_of(self, block: int) -> NDArray[np.int32]:
+        size = self.size.item(block)
+        return self._long[block] if size > self.pages.shape[1] else self.pages[block, :size]
+
+    def allocate(self, n_pages: int) -> int:
+        """A new block with one reference. The caller has checked that there is room."""
+        self.evict_down_to(self.n_pages - n_pages)
+        block, pages = self._free_blocks.pop(), self._free_pages[: -n_pages - 1 : -1]
+        del self._free_pages[-n_pages:]
+        if n_pages > self.pages.shape[1]:
+            self._long[block] = np.array(pages, np.int32)
+        else:
+            self.pages[block, :n_pages] = pages
+        self.size[block], self.ref_count[block], self.worth[block] = n_pages, 1, Worth.MIDDLE
+        self.live_pages += n_pages
+        return block
+
+    def evict_down_to(self, n_pages: int) -> None:
+        while self.used_pages > n_pages:
+            self.evictions += 1
+            self.revoke(next(iter(next(filter(None, self._queues)))))
+
+    def revoke(self, block: int) -> None:
+        """End every claim on a block."""
+        self.claims[block] += 1  # so that it outlives the claims that on_evict drops
+        self.on_evict(block)
+        self._generation[block] += 1
+        self.claims[block] = 0
+        if not self.ref_count[block]:
+            self._deallocate(block)
+
+    def _deallocate(self, block: int) -> None:
+        self._dequeue(block)
+        self._generation[block] += 1
+        self._free_pages += self.pages_of(block)[::-1].tolist()
+        self._free_blocks.append(block)
+        self._long.pop(block, None)
+        self.size[block] = 0
+
+    def _enqueue(self, block: int) -> None:
+        rank, size = min(self.worth.item(block), Worth.NEEDED), self.size.item(block)
+        self._queues[rank][block] = size
+        self._queued_pages[rank] += size
+
+    def _dequeue(self, block: int) -> int:
+        rank = min(self.worth.item(block), Worth.NEEDED)
+        size = self._queues[rank].pop(block, 0)
+        self._queued_pages[rank] -= size
+        return size
+
+    def rate(self, block: int, worth: Worth) -> None:
+        """Set a block's worth, and make it the youngest of that worth."""
+        cached = self._dequeue(block)
+        self.worth[block] = worth
+        if cached:
+            self._enqueue(block)
+
+    def pages_to_refer(self, blocks: Blocks) -> int:
+        return int(self.size[blocks[self.ref_count[blocks] == 0]].sum())
+
+    def refer(self, blocks: Blocks) -> None:
+        revived = blocks[self.ref_count[blocks] == 0].tolist()
+        np.add.at(self.ref_count, blocks, np.int32(1))
+        self.live_pages += sum(map(self._dequeue, revived))
+
+    def unrefer(self, blocks: Blocks) -> None:
+        """Those that become cached are evicted in this order."""
+        np.subtract.at(self.ref_count, blocks, np.int32(1))
+        for block in dict.fromkeys(blocks[self.ref_count[blocks] == 0].tolist()):
+            self.live_pages -= self.size.item(block)
+            if self.claims.item(block):
+                self._enqueue(block)
+            else:
+                self._deallocate(block)
+
+    def claim(self, blocks: Blocks | int) -> None:
+        """`blocks` has no repeats, here and in unclaim()."""
+        self.claims[blocks] += 1
+
+    def unclaim(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self.claims[block] -= 1
+            if not (self.claims.item(block) or self.ref_count.item(block)):
+                self._deallocate(block)
+
+    def tags(self, blocks: Blocks) -> Blocks:
+        """Names for blocks that stop matching once the block is evicted."""
+        return np.where(blocks == NONE, NONE, self._generation[blocks] << 32 | blocks)
+
+    def untag(self, tags: Blocks) -> Blocks:
+        """The tagged blocks, with NONE for each one that is gone."""
+        blocks = np.where(tags == NONE, 0, tags & 0xFFFFFFFF)
+        return np.where(self._generation[blocks] == tags >> 32, blocks, NONE)
+
+    def moves_below(self, n_pages: int) -> list[tuple[int, int]]:
+        """A free page under `n_pages` for each page in use from there on."""
+        free = set(self._free_pages)
+        high = [page for page in range(n_pages, self.n_pages) if page not in free]
+        return list(zip(high, sorted(free), strict=False))
+
+    def resize(self, n_pages: int, moves: Iterable[tuple[int, int]] = ()) -> None:
+        """Follow the arenas to a new size, once they have made these `moves`."""
+        new_place = np.arange(max(self.n_pages, self.pages.max(initial=0) + 1), dtype=np.int32)
+        for old, new in moves:
+            new_place[old] = new
+        for name in ("pages", "size", "ref_count", "claims", "worth", "_generation"):
+            setattr(self, name, _padded(getattr(self, name), n_pages))
+        long = {block: new_place[pages] for block, pages in self._long.items() if self.size[block]}
+        self.pages, self._long, self.n_pages = new_place[self.pages], long, n_pages
+        self._find_free()
+
+    def _find_free(self) -> None:
+        used = np.zeros(self.n_pages, bool)
+        width, size = self.pages.shape[1], self.size[:, None]
+        used[self.pages[: len(size)][(np.arange(width) < size) & (size <= width)]] = True
+        for pages in self._long.values():
+            used[pages] = True
+        self._free_pages = np.flatnonzero(~used)[::-1].tolist()
+        self._free_blocks = np.flatnonzero(self.size == 0)[::-1].tolist()
+
+    def recount(self, referred: Blocks, claimed: Blocks) -> None:
+        """Start again from every reference and every claim that there is."""
+        length = len(self.pages)  # resize() lengthens this one first.
+        for name in ("size", "worth", "_generation"):
+            setattr(self, name, _padded(getattr(self, name), length))
+        self.ref_count = np.bincount(referred, minlength=length).astype(np.int32)
+        self.claims = np.bincount(claimed, minlength=length).astype(np.int32)
+        unheld = (self.ref_count == 0) & (self.claims == 0)
+        self._generation[unheld] += 1
+        self.size[unheld] = 0
+        self._long = {block: pages for block, pages in self._long.items() if self.size[block]}
+        self._find_free()
+        self.live_pages = int(self.size[self.ref_count > 0].sum())
+        cached = dict.fromkeys(np.flatnonzero((self.ref_count == 0) & ~unheld).tolist())
+        by_age = [block for queue in self._queues for block in queue if block in cached]
+        self._queues = [OrderedDict() for _ in self._queues]
+        self._queued_pages = [0] * len(self._queues)
+        for block in dict.fromkeys(by_age) | cached:
+            self._enqueue(block)

@@ -1,0 +1,290 @@
+"""Paged placement: a cache whose rows are chains of a pool's blocks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..spec.origin import Origin
+from ..spec.positions import Ledger
+from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..targets.plan import Plan, RowPlan, Run
+from .blocks import NONE, Worth, real
+from .chain import Chain
+from .rows import PagedRow, Reservation
+from .shared import Shared
+from .store import Store
+from .table import PageTable
+
+_RESERVE_WHEN_LOADED = 256
+
+
+@dataclass(slots=True)
+class _Need:
+    """What one chain lacks for a write, by block number."""
+
+    kind: int
+    row: int
+    chain: Chain
+    copied: list[int]
+    added: list[int]
+    behind: range
+    """Tokens already behind the window. They are stored for later hits, if there is room."""
+    recycled: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def n_pages(self) -> int:
+        return (len(self.copied) + len(self.added) - len(self.recycled)) * self.chain.block_pages
+
+
+class PagedStore(Store):
+    reserve = _RESERVE_WHEN_LOADED  # What a file saved from a pool starts with outside one.
+    shared = True
+
+    def __init__(self, pool: Shared, rows: list[PagedRow], origins: list[Origin | None]) -> None:
+        self.pool, self.arenas, self.guard = pool, pool.arenas, pool.lock
+        self.layout, self.target = self.arenas.layout, self.arenas.target
+        self.regions, self.rows, self.origins = self.arenas.regions, rows, origins
+        self._allocated: Any = None
+        self._skips: dict[tuple[int, int], tuple[int, int]] = {}
+        self._as_rings: set[int] = set()
+        """The kinds that reuse their own blocks in this step."""
+        self.key = pool.register(self, rows)
+
+    @cached_property
+    def _chains(self) -> list[tuple[Chain, ...]]:
+        """For each kind, the chain of each row."""
+        return list(zip(*[row.chains for row in self.rows], strict=True))
+
+    @cached_property
+    def _tables(self) -> list[PageTable]:
+        return [PageTable(self.arenas, kind, chains) for kind, chains in enumerate(self._chains)]
+
+    @property
+    def moves(self) -> int:  # type: ignore[override]
+        return self.arenas.moves
+
+    def close(self) -> None:
+        with self.guard, self.pool.changing():
+            self.pool.unregister(self.key)
+
+    @property
+    def nbytes(self) -> int:
+        n_pages = 0
+        for chains in self._chains:
+            blocks = np.unique(np.concatenate([chain.blocks for chain in chains]))
+            n_pages += len(real(blocks)) * chains[0].block_pages
+        return n_pages * self.arenas.geometry.page_bytes
+
+    def layer_bytes(self, layer: int) -> int:
+        held = sum(len(chain.blocks) for chain in self._chains[self.layout.kind_of[layer]])
+        return held * BLOCK_TOKENS * self.layout.layers[layer].token_bytes
+
+    def tickets(self) -> list[mx.array]:
+        with self.guard:  # Another thread's are lazy until it lets go.
+            return [allocation.ticket for allocation in self.arenas.allocations]
+
+    def submit(self, outputs: Sequence[mx.array] = ()) -> None:
+        tables = [table.array for table in self._tables if table.array is not None]
+        self.arenas.submit([*outputs, *tables])  # A call that launches nothing makes one too.
+
+    def slot_of(self, kind: int, row: int, position: int) -> int:
+        return position - self._chains[kind][row].dropped * BLOCK_TOKENS
+
+    def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
+        return self._skips.get((kind, row), (0, 0))
+
+    def overruns(self, kind: int, count: int) -> bool:
+        retention = self.layout.kinds[kind].retention
+        if kind in self._as_rings:
+            return retention.overruns(count)
+        return count > retention.span + retention.slack
+
+    def runs(self, layer: int, row: int, positions: range) -> list[Run]:
+        if not positions:
+            return []
+        kind, geometry = self.layout.kind_of[layer], self.arenas.geometry
+        chain, size = self._chains[kind][row], geometry.packings[kind].piece_tokens
+        first, stop = positions.start // BLOCK_TOKENS, n_blocks(positions.stop)
+        blocks = chain.blocks[chain.column(first) :][: stop - first]
+        pieces = geometry.first_records(kind, chain.allocator.pages[blocks])
+        records = pieces[:, geometry.places[layer].member].tolist()
+        runs, position = [], positions.start
+        while position < positions.stop:
+            piece, slot = divmod(position - first * BLOCK_TOKENS, size)
+            length = min(size - slot, positions.stop - position)
+            runs.append(Run(0, records[piece] + slot, length, size))
+            position += length
+        return runs
+
+    def plan_of(self, kind: int, rows: list[RowPlan]) -> Plan:
+        size = self.arenas.geometry.packings[kind].piece_tokens
+        return Plan(self.layout.kinds[kind], rows, self._tables[kind].current(), size)
+
+    def allocate(self, starts: Sequence[int], counts: Sequence[int], capacity: int) -> None:
+        if self._allocated == (starts, counts):
+            return
+        with self.pool.changing():
+            needs = self._needs(starts, counts)
+            if needs:
+                self._recycle_if_short(needs, starts)
+                self._admit(needs, starts, counts)
+                self.arenas.make_room(sum(need.n_pages for need in needs))
+                self._fill(needs)
+                for row in {need.row for need in needs}:
+                    self.rows[row].update_promise(starts[row] + counts[row])
+            self._skips = {}
+            for need in needs:
+                if need.behind:
+                    self._add_or_skip(need, starts[need.row])
+            self._note_weights(starts, counts)
+        self._allocated = starts, counts
+
+    def _note_weights(self, starts: Sequence[int], counts: Sequence[int]) -> None:
+        for row, origin in enumerate(self.origins):
+            if origin is None or not counts[row]:
+                continue
+            if not starts[row]:
+                self.origins[row] = self.pool.origin(origin.namespace)
+            elif origin.weights != self.pool.weights:
+                self.origins[row] = origin._replace(reusable=False)
+
+    def _needs(self, starts: Sequence[int], counts: Sequence[int]) -> list[_Need]:
+        blocks, needs = self.pool.blocks, []
+        leaving: Counter[int] = Counter()
+        for kind, chains in enumerate(self._chains):
+            for row, (chain, start, count) in enumerate(zip(chains, starts, counts, strict=True)):
+                if not count:
+                    continue
+                number, slot = divmod(start, BLOCK_TOKENS)
+                block, copied = chain.block(number), []
+                if block != NONE and slot and blocks.shared(block):
+                    # When all of a block's holders write at once, the last may keep it.
+                    leaving[block] += 1
+                    if leaving[block] < blocks.ref_count[block] or blocks.claims[block]:
+                        copied.append(number)
+                if copied or block == NONE or slot + count > BLOCK_TOKENS:
+                    needs.append(
+                        _Need(kind, row, chain, copied, *chain.missing(start, start + count))
+                    )
+        return needs
+
+    def _recycle_if_short(self, needs: list[_Need], starts: Sequence[int]) -> None:
+        """Have sliding layers write over their old window rather than evict what others need."""
+        blocks, n_pages = self.pool.blocks, sum(need.n_pages for need in needs)
+        must = n_pages > blocks.unpromised
+        if self._allocated is not None or not (must or n_pages > blocks.room_below(Worth.NEEDED)):
+            return
+        for need in needs:
+            if (chain := need.chain).retention.bounded:
+                need.recycled = {
+                    new: old
+                    for new, old in chain.recyclable(starts[need.row], need.added).items()
+                    if must or blocks.worth[chain.block(old)] != Worth.BRANCH
+                }
+
+    def _admit(self, needs: list[_Need], starts: Sequence[int], counts: Sequence[int]) -> None:
+        blocks, total, unreserved = self.pool.blocks, 0, 0
+        own: dict[Reservation, int] = {}
+        for need in needs:
+            reservation = self.rows[need.row].reservation
+            total += need.n_pages
+            if reservation is None or starts[need.row] + counts[need.row] > reservation.stop:
+                unreserved += need.n_pages
+                if reservation is not None:  # A write past its reservation may still use it up.
+                    used = own.get(reservation, 0) + need.n_pages
+                    own[reservation] = min(used, reservation.pages)
+        unreserved -= sum(own.values())
+        if total > blocks.obtainable or unreserved > max(blocks.unpromised, 0):
+            left = min(blocks.obtainable, total - unreserved + blocks.unpromised)
+            raise self.arenas.overflow(f"Adding {sum(counts):,} tokens", total, left)
+
+    def _fill(self, needs: list[_Need]) -> None:
+        """Allocate and copy first, so that no chain ever names a block that lacks its tokens."""
+        blocks, moves, made = self.pool.blocks, [], []
+        for need in needs:
+            chain = need.chain
+            fresh = [n for n in need.copied + need.added if n not in need.recycled]
+            made.append({number: blocks.allocate(chain.block_pages) for number in fresh})
+            for number in need.copied:
+                pair = blocks.pages[[chain.block(number), made[-1][number]], : chain.block_pages]
+                moves += pair.T.tolist()
+        self.arenas.copy_pages(moves)
+        for need, new in zip(needs, made, strict=True):
+            chain = need.chain
+            if need.recycled:
+                self._as_rings.add(need.kind)
+                chain.unsound = chain.unsound.union(need.recycled.values())
+            for number, old in need.recycled.items():
+                new[number] = block = chain.block(old)
+                blocks.revoke(block)
+                blocks.refer(np.array([block]))
+                blocks.rate(block, Worth.MIDDLE)
+            replaced = np.array([*map(chain.block, need.copied)], np.int64)
+            if new:
+                chain.put(new)
+            blocks.unrefer(replaced)
+
+    def _add_or_skip(self, need: _Need, start: int) -> None:
+        blocks, chain, numbers = self.pool.blocks, need.chain, need.behind
+        lacking = [number for number in numbers if chain.block(number) == NONE]
+        n_pages = len(lacking) * chain.block_pages
+        if not need.recycled and self.pool.spare_room(n_pages, Worth.PROMPT):
+            if lacking:
+                chain.put({number: blocks.allocate(chain.block_pages) for number in lacking})
+        else:
+            chain.unsound = chain.unsound.union(set(numbers).difference(lacking))
+            first, stop = numbers.start * BLOCK_TOKENS, numbers.stop * BLOCK_TOKENS
+            self._skips[need.kind, need.row] = first - start, stop - start
+
+    def deallocate(self, ledger: Ledger) -> None:
+        self._allocated, self._as_rings = None, set()
+        with self.guard, self.pool.changing():
+            for kind, chains in enumerate(self._chains):
+                progress = ledger.layers[self.layout.kind_of.index(kind)]
+                for chain, oldest, held in zip(chains, progress.oldest, progress.held, strict=True):
+                    chain.hold_only(oldest, held)
+            for row, offset in zip(self.rows, ledger.offsets, strict=True):
+                row.go_to(offset)
+
+    def fit(self, ledger: Ledger, capacity: int) -> None:
+        blocks, wanted = self.pool.blocks, []
+        with self.pool.changing():
+            for kind, chains in enumerate(self._chains):
+                progress = ledger.layers[self.layout.kind_of.index(kind)]
+                for chain, oldest, held in zip(chains, progress.oldest, progress.held, strict=True):
+                    if oldest > chain.retention.keep:
+                        chain.dropped = max(oldest // BLOCK_TOKENS - chain.n_kept, 0)
+                        # The blocks on both sides of the gap are partial.
+                        edges = chain.retention.keep, oldest
+                        chain.unsound = frozenset(
+                            edge // BLOCK_TOKENS for edge in edges if edge % BLOCK_TOKENS
+                        )
+                    wanted.append((chain, n_blocks(held) - chain.dropped))
+            n_pages = sum(chain.block_pages * n for chain, n in wanted)
+            if n_pages > blocks.unpromised:
+                raise self.arenas.overflow("Loading", n_pages, blocks.unpromised)
+            self.arenas.make_room(n_pages)
+            for chain, n in wanted:
+                made = [blocks.allocate(chain.block_pages) for _ in range(n)]
+                chain.blocks = np.array(made, np.int64)
+
+    def of_rows(
+        self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool
+    ) -> "PagedStore":
+        with self.guard, self.pool.changing():
+            if not moving and self.pool.blocks.unpromised < 0:
+                # Sharing more blocks would turn more of the promised writes into copies.
+                raise self.arenas.overflow("Forking", -self.pool.blocks.unpromised, 0)
+            made = []
+            for store, row in rows:
+                old = store.rows[row]
+                made.append(old.fork())
+                if moving and old.reservation is not None:
+                    made[-1].reservation = old.reservation
+                    old.reservation.holders += 1
+            return PagedStore(self.pool, made, [store.origins[row] for store, row in rows])

@@ -1,0 +1,107 @@
+"""All that one sequence holds of a pool."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from .blocks import BlockAllocator, Blocks, real
+from .chain import Chain
+
+ArraySpecs = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
+
+
+class Checkpoint(NamedTuple):
+    """Arrays that are valid at one offset, as bytes in the pages of one block."""
+
+    offset: int
+    tag: int
+    arrays: ArraySpecs
+
+    @property
+    def block(self) -> int:
+        return self.tag & 0xFFFFFFFF
+
+
+class Landmarks(NamedTuple):
+    """Offsets that later prompts are likely to come back to."""
+
+    reused: int = 0
+    matched: int = 0
+    """Where the sequence's prompt left the stored ones."""
+    prompt_end: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """Pages set aside so that a sequence can reach offset `stop`."""
+
+    stop: int
+    pages: int = 0
+    holders: int = 1
+
+
+@dataclass(eq=False, slots=True)
+class PagedRow:
+    allocator: BlockAllocator
+    chains: list[Chain]
+    landmarks: Landmarks = Landmarks()  # noqa: RUF009
+    checkpoints: tuple[Checkpoint, ...] = ()
+    """Claimed, and sorted by offset. Some may have been evicted."""
+    reservation: Reservation | None = None
+
+    def fork(self) -> "PagedRow":
+        other = PagedRow(self.allocator, [chain.fork() for chain in self.chains], self.landmarks)
+        if self.checkpoints:
+            other.keep_checkpoints(self.surviving_checkpoints())
+        return other
+
+    def referred(self) -> list[Blocks]:
+        return [real(chain.blocks) for chain in self.chains]
+
+    def claimed(self) -> list[Blocks]:
+        checkpoints = np.array([c.block for c in self.surviving_checkpoints()], np.int64)
+        return [checkpoints, *(chain.claimed() for chain in self.chains)]
+
+    def surviving_checkpoints(self) -> list[Checkpoint]:
+        blocks = self.allocator.untag(np.array([c.tag for c in self.checkpoints], np.int64))
+        return [c for c, block in zip(self.checkpoints, blocks, strict=True) if block == c.block]
+
+    def keep_checkpoints(self, checkpoints: list[Checkpoint]) -> None:
+        before, self.checkpoints = self.surviving_checkpoints(), tuple(checkpoints)
+        self.allocator.claim(np.array([c.block for c in checkpoints], np.int64))
+        self.allocator.unclaim(c.block for c in before)
+
+    def go_to(self, offset: int) -> None:
+        """After a step or a trim. Other tokens may follow, so nothing ahead stays valid."""
+        if self.checkpoints and self.checkpoints[-1].offset > offset:
+            self.keep_checkpoints([c for c in self.surviving_checkpoints() if c.offset <= offset])
+        if offset < self.landmarks.reused:
+            self.landmarks = Landmarks()
+        self.update_promise(offset)
+
+    def pages_to_reach(self, offset: int, stop: int) -> int:
+        return sum(c.retention.blocks_to_reach(offset, stop) * c.block_pages for c in self.chains)
+
+    def update_promise(self, offset: int) -> None:
+        if (reservation := self.reservation) is not None:
+            pages = self.pages_to_reach(offset, reservation.stop)
+            self.allocator.promised_pages += pages - reservation.pages
+            reservation.pages = pages
+
+    def reserve(self, offset: int, stop: int | None) -> None:
+        """Replace this row's reservation with one that reaches `stop`, or with none."""
+        new = None if stop is None else Reservation(stop, self.pages_to_reach(offset, stop))
+        old, self.reservation = self.reservation, new
+        if old is not None:
+            old.holders -= 1
+            self.allocator.promised_pages -= 0 if old.holders else old.pages
+        if new is not None:
+            self.allocator.promised_pages += new.pages
+
+    def drop(self) -> None:
+        for chain in self.chains:
+            chain.hold_only(0, 0)
+        self.reserve(0, None)
+        self.go_to(0)

@@ -1,0 +1,89 @@
+"""A sequence's way into a pool and out of it. Callers are inside Shared.changing()."""
+
+from array import array
+from collections.abc import Hashable, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from ..spec.positions import Ledger, Progress
+from ..spec.retention import BLOCK_TOKENS, Retention
+from . import checkpoints, eviction
+from .blocks import Worth
+from .paged import PagedStore
+from .prefixes import Hit
+from .rows import Landmarks
+from .shared import Shared
+from .tree import Key, tail
+
+
+def find(pool: Shared, tokens: "array[int]", namespace: Hashable) -> Hit:
+    return pool.index.find(tokens[:-1].tobytes(), (pool.weights, namespace))
+
+
+def pages_to_start(pool: Shared, hit: Hit, stop: int) -> int:
+    """The further pages that are live, or promised, once a sequence from `hit` may reach `stop`."""
+    held = sum(pool.blocks.pages_to_refer(np.array(blocks, np.int64)) for blocks in hit.blocks)
+    return held + pool.empty_row().pages_to_reach(hit.n_tokens, stop)
+
+
+def start(
+    pool: Shared, tokens: "array[int]", reserve: int, namespace: Hashable
+) -> tuple[PagedStore, Ledger, list[mx.array] | None]:
+    """A store on the longest stored prefix, its progress, and the checkpoint there."""
+    hit, stop = find(pool, tokens, namespace), len(tokens) + reserve if reserve else 0
+    matched, room = hit.n_matched, pool.blocks.unpromised
+    if (n_pages := pages_to_start(pool, hit, stop)) > room:
+        # A hit on a sliding layer holds its old window beside the one that is promised.
+        hit = find(pool, tokens[:0], namespace)
+        if reserve and pages_to_start(pool, hit, stop) > room:
+            wanted = f"Reserving room for {len(tokens):,} tokens and {reserve:,} more"
+            raise pool.arenas.overflow(wanted, n_pages, room)
+    row, layout = pool.empty_row(), pool.arenas.layout
+    row.landmarks = Landmarks(hit.n_tokens, matched, len(tokens))
+    oldest_of: dict[Retention, int] = {}
+    for chain, blocks, oldest in zip(row.chains, hit.blocks, hit.oldest, strict=True):
+        chain.start_from(blocks, max(oldest // BLOCK_TOKENS - chain.n_kept, 0))
+        oldest_of[chain.retention] = max(oldest, oldest_of.get(chain.retention, 0))
+    if reserve:
+        row.reserve(hit.n_tokens, stop)
+    store = PagedStore(pool, [row], [pool.origin(namespace)])
+    progress = {r: Progress(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
+    ledger = Ledger([progress[spec.retention] for spec in layout.layers])
+    if (found := hit.checkpoint) is None:
+        return store, ledger, None
+    pool.blocks.rate(found.block, Worth(pool.blocks.worth[found.block]))
+    return store, ledger, pool.arenas.read_arrays(found.block, found.arrays)
+
+
+def reserve(store: PagedStore, offsets: Sequence[int], n_tokens: int) -> None:
+    rows = list(zip(store.rows, offsets, strict=True))
+    own = [row.reservation for row, _ in rows if row.reservation is not None]
+    room = store.pool.blocks.unpromised
+    room += sum(r.pages for r in set(own) if r.holders == own.count(r))
+    n_pages = sum(row.pages_to_reach(offset, offset + n_tokens) for row, offset in rows)
+    if n_tokens and n_pages > room:
+        raise store.arenas.overflow(f"Reserving room for {n_tokens:,} more tokens", n_pages, room)
+    for row, offset in rows:
+        row.reserve(offset, offset + n_tokens if n_tokens else None)
+
+
+def publish(
+    store: PagedStore,
+    tokens: "array[int]",
+    key: Key,
+    state: Sequence[mx.array] | None,
+    shared: bool,
+) -> None:
+    """Put a one-row sequence in the index, and end its store, which no cache uses any more."""
+    pool, row, text = store.pool, store.rows[0], tokens.tobytes()
+    row.reserve(0, None)
+    if state is not None:
+        checkpoints.store(pool, row, len(tokens), state, Worth.NEEDED)
+    blocks, landmarks = [chain.publishable() for chain in row.chains], row.landmarks
+    line = pool.index.add(text, key, blocks, row.surviving_checkpoints())
+    node, end = line[len(tokens) // BLOCK_TOKENS], tail(text, len(tokens))
+    if shared and end not in node.shared_ends:
+        node.shared_ends += (end,)
+    pool.unregister(store.key)
+    eviction.rate(pool.index, line, text, landmarks)

@@ -1,0 +1,131 @@
+"""What a placement must do: say where each token lies, and make room for more."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from ..spec.layout import Layout
+from ..spec.origin import Origin
+from ..spec.positions import Ledger
+from ..targets.base import Region, Target
+from ..targets.plan import Plan, RowPlan, Run
+
+T = TypeVar("T")
+
+
+class Store(ABC):
+    """The storage of one cache."""
+
+    layout: Layout
+    target: Target
+    regions: list[Region]
+    reserve: int | None
+    guard: AbstractContextManager[Any]
+    """Held around everything that touches storage."""
+    origins: list[Origin | None]
+    """Per row. Rows that no pool has opened have none."""
+    state_bytes = 0
+    """Recurrent state that the cache's user holds beside it."""
+    moves = 0
+    """Changes whenever stored tokens change their place, so that plans are outdated."""
+    pool: Any = None
+    shared = False
+    """Whether other caches, maybe on other threads, launch on the same allocations."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def layer_bytes(self, layer: int) -> int: ...
+
+    @abstractmethod
+    def slot_of(self, kind: int, row: int, position: int) -> int:
+        """The slot of a position past the kept ones."""
+
+    @abstractmethod
+    def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
+        """The range of a write's tokens that there is no slot for."""
+
+    @abstractmethod
+    def overruns(self, kind: int, count: int) -> bool:
+        """Whether the write that has room now skips tokens, or replaces some that it sees."""
+
+    @abstractmethod
+    def runs(self, layer: int, row: int, positions: range) -> list[Run]:
+        """Where some held positions lie. They are all kept ones, or none is."""
+
+    @abstractmethod
+    def plan_of(self, kind: int, rows: list[RowPlan]) -> Plan: ...
+
+    @abstractmethod
+    def allocate(self, starts: Sequence[int], counts: Sequence[int], capacity: int) -> None:
+        """Make sure that every layer can take these tokens, or raise and change nothing."""
+
+    @abstractmethod
+    def deallocate(self, ledger: Ledger) -> None:
+        """Let go of what `ledger`, which is between steps, no longer holds."""
+
+    @abstractmethod
+    def fit(self, ledger: Ledger, capacity: int) -> None:
+        """Make room, in an empty store, for exactly what `ledger` holds."""
+
+    @abstractmethod
+    def of_rows(
+        self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool
+    ) -> "Store":
+        """A new store with copies of these (store, row) pairs, whose progress is `ledger`.
+
+        `moving` says that the sources are about to be dropped.
+        """
+
+    def extend_to(self, capacity: int) -> None:  # noqa: B027
+        """Follow a new capacity, if storage is allocated ahead of need."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back what is shared with other caches."""
+
+    def exclusively(self, action: Callable[[], T]) -> T:
+        """Run `action` with the storage to itself, and submit its launches even if it fails."""
+        with self.guard:
+            try:
+                result = action()
+                self.submit()
+            except BaseException:
+                self.submit()
+                raise
+        return result
+
+    def tickets(self) -> list[mx.array]:
+        return [region.allocation.ticket for region in self.regions]
+
+    def submit(self, outputs: Sequence[mx.array] = ()) -> None:
+        """Schedule all pending work, since only this thread could evaluate it later."""
+        self.target.schedule([*outputs, *self.tickets()])
+
+    def plan(
+        self,
+        kind: int,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        writing: bool = False,
+        first_row: int = 0,
+    ) -> Plan:
+        """A plan for `counts` tokens from `starts`: to write them, or to read all they see."""
+        retention = self.layout.kinds[kind].retention
+        keep, rows = retention.keep, []
+        for row, (start, count) in enumerate(zip(starts, counts, strict=True), first_row):
+            if not retention.bounded:
+                rows.append(RowPlan(row, start, count, 0))
+                continue
+            origin = retention.oldest_seen(start)
+            gap, skip = origin - keep, (0, 0)
+            if writing:
+                skip = self.skipped(kind, row, start, count)
+                origin = max(keep, start + skip[1])
+            phase = self.slot_of(kind, row, origin) - (origin - gap)
+            rows.append(RowPlan(row, start - gap, count, phase, *skip))
+        return self.plan_of(kind, rows)

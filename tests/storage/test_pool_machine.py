@@ -1,0 +1,177 @@
+"""Random use of a pool that is too small, against sequences that share nothing."""
+
+import zlib
+from collections import Counter
+from itertools import accumulate
+
+import mlx.core as mx
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from reference import visible
+from support import BF16, assert_same_bits, to_mlx
+
+from kvcache import CacheOverflowError, Pool, RollbackError
+
+PICK = st.integers(0, 99)
+RUNS = st.lists(
+    st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 16, 45, 90])), min_size=1, max_size=2
+)
+ANY_LIVE = precondition(lambda self: self.live)
+
+
+def rows(tokens, layer, namespace):
+    """As in a model, a token's row depends on everything before it."""
+    start = zlib.crc32(repr((layer, namespace)).encode())
+    sums = list(
+        accumulate(tokens, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=start)
+    )
+    halves = np.array(sums[1:], np.uint32).view(np.uint16).reshape(1, 1, -1, 2)
+    return np.tile(halves, 8).view(BF16)
+
+
+class Sequence:
+    def __init__(self, cache, tokens, namespace, promised=0):
+        self.cache, self.tokens, self.namespace, self.promised = cache, tokens, namespace, promised
+
+
+class PoolMachine(RuleBasedStateMachine):
+    @initialize(
+        windows=st.sampled_from([[None], [None, 20], [5, 5, None], [33], [8, 40]]),
+        keep=st.sampled_from([0, 0, 3]),
+        n_pages=st.sampled_from([12, 30, 200]),
+    )
+    def build(self, windows, keep, n_pages):
+        self.windows, self.keep, self.roomy = windows, keep if any(windows) else 0, n_pages == 200
+        shape = {"n_layers": len(windows), "n_kv_heads": 1, "head_dim": 16}
+        self.pool = Pool(**shape, window=windows, keep=self.keep, max_bytes=n_pages * 1024)
+        self.live, self.stored = [], [([], None)]
+
+    def extend(self, sequence, new):
+        tokens = sequence.tokens + new
+        try:
+            for layer in range(len(self.windows)):
+                x = to_mlx(rows(tokens, layer, sequence.namespace)[:, :, len(sequence.tokens) :])
+                sequence.cache.append(layer, x, x)
+            sequence.tokens = tokens
+        except CacheOverflowError:
+            assert layer == 0 and len(tokens) > sequence.promised
+
+    @rule(
+        pick=PICK,
+        cut=st.sampled_from([0, 2, 30]),
+        runs=RUNS,
+        reserve=st.sampled_from([0, 0, 40]),
+        other=st.booleans(),
+    )
+    def open(self, pick, cut, runs, reserve, other):
+        base, namespace = self.stored[pick % len(self.stored)]
+        namespace = "other" if other and cut else namespace
+        tokens = base[: max(len(base) - cut, 0)] + [t for t, n in runs for _ in range(n)]
+        try:
+            cache, n_reused = self.pool.open(tokens, reserve, namespace)
+        except CacheOverflowError:
+            assert reserve
+            return
+        best = max(
+            next(
+                i
+                for i in range(len(tokens))
+                if i == len(tokens) - 1 or old[i : i + 1] != [tokens[i]]
+            )
+            for old in [[], *(old for old, space in self.stored if space == namespace)]
+        )
+        assert n_reused <= best
+        if (
+            self.roomy
+            and not self.pool.stats()["evictions"]
+            and self.pool.stats()["free_bytes"] > 2**16
+        ):
+            assert n_reused == best
+        self.live.append(
+            Sequence(cache, tokens[:n_reused], namespace, reserve and len(tokens) + reserve)
+        )
+        self.check(self.live[-1])
+        self.extend(self.live[-1], tokens[n_reused:])
+
+    @ANY_LIVE
+    @rule(pick=PICK, runs=RUNS)
+    def append(self, pick, runs):
+        for token, n in runs:
+            self.extend(self.live[pick % len(self.live)], [token] * n)
+
+    @ANY_LIVE
+    @rule(pick=PICK)
+    def fork(self, pick):
+        old = self.live[pick % len(self.live)]
+        try:
+            self.live.append(Sequence(old.cache.fork(), old.tokens, old.namespace))
+        except CacheOverflowError:
+            assert any(sequence.promised for sequence in self.live)
+
+    @ANY_LIVE
+    @rule(pick=PICK, n=st.sampled_from([1, 5, 16, 40, 999]))
+    def trim(self, pick, n):
+        sequence = self.live[pick % len(self.live)]
+        n = min(n, len(sequence.tokens))
+        try:
+            sequence.cache.trim(n)
+            sequence.tokens, sequence.promised = (
+                sequence.tokens[: len(sequence.tokens) - n],
+                min(sequence.promised, 1),
+            )
+        except RollbackError:
+            assert n > sequence.cache.trimmable[0]
+
+    @ANY_LIVE
+    @rule(pick=PICK, publish=st.sampled_from([True, True, False]))
+    def finish(self, pick, publish):
+        sequence = self.live.pop(pick % len(self.live))
+        if publish:
+            self.pool.release(sequence.cache, sequence.tokens)
+            self.stored.append((sequence.tokens, sequence.namespace))
+
+    def check(self, sequence):
+        assert sequence.cache.offsets == [len(sequence.tokens)]
+        for layer, window in enumerate(self.windows):
+            seen = visible(len(sequence.tokens) - 1, window, self.keep)
+            wanted = rows(sequence.tokens, layer, sequence.namespace)[:, :, seen]
+            assert_same_bits(
+                mx.concatenate(sequence.cache.read(layer)), np.concatenate([wanted] * 2)
+            )
+
+    @invariant()
+    def contents_and_counts_agree(self):
+        references = Counter()
+        for sequence in self.live:
+            self.check(sequence)
+            for chain in sequence.cache._store.rows[0].chains:
+                references.update(chain.blocks.tolist())
+        stats, blocks = self.pool.stats(), self.pool._arenas.blocks
+        assert {block: n for block, n in enumerate(blocks.ref_count.tolist()) if n} == references
+        assert blocks.live_pages == sum(blocks.size[block] for block in references)
+        assert stats["live_bytes"] + stats["cached_bytes"] + stats["free_bytes"] == self.pool.nbytes
+
+    def teardown(self):
+        if hasattr(self, "pool"):
+            for sequence in self.live:
+                sequence.cache._consume("the test").close()
+            self.pool.clear()
+            blocks = self.pool._arenas.blocks
+            assert sorted(blocks._free_pages) == list(range(blocks.n_pages))
+            assert not blocks.claims.any() and blocks.promised_pages == 0
+
+
+def test_a_pool_behaves_as_unshared_caches_do(target, patched_tables):
+    examples = 120 if target == "ops" else 25
+    run_state_machine_as_test(
+        PoolMachine, settings=settings(max_examples=examples, stateful_step_count=30)
+    )
