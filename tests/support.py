@@ -82,3 +82,27 @@ def active_memory():
     gc.collect()
     mx.synchronize()
     return mx.get_active_memory()
+
+
+def assert_counts_agree(pool):
+    """The pool's running counts are those that its sequences and its index add up to."""
+
+    def counts():
+        cached = sorted(block for queue in blocks._queues for block in queue)
+        arrays = blocks.ref_count.tolist(), blocks.claims.tolist(), sorted(blocks._free_pages)
+        return pool.stats(), blocks.promised_pages, list(blocks._queued_pages), cached, arrays
+
+    pool.stats()
+    blocks = pool._shared.blocks
+    before = counts()
+    pool._shared._recount()
+    assert counts() == before
+    held = [page for block in np.flatnonzero(blocks.size) for page in blocks.pages_of(block)]
+    assert sorted(held + blocks._free_pages) == list(range(blocks.n_pages))
+
+
+def assert_no_page_is_lost(pool):
+    """For a pool whose caches have all been dropped."""
+    pool.clear()
+    assert pool.stats()["free_bytes"] == pool.nbytes and not pool._shared.blocks.promised_pages
+    assert_counts_agree(pool)

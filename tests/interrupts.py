@@ -1,0 +1,69 @@
+"""Raise KeyboardInterrupt at every line of the package that an action runs."""
+
+import linecache
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import kvcache
+
+PACKAGE = str(Path(kvcache.__file__).parent)
+
+
+def _traced(action, state, on_line):
+    def inside(frame, event, _):
+        if event == "line":
+            # A `with` line is met again on the way out. Python delivers no signal between the end
+            # of the block and the call of __exit__, but a trace function could raise there.
+            place, source = (frame.f_code.co_filename, frame.f_lineno), linecache.getline
+            if source(*place).lstrip().startswith("with "):
+                if (frame, place) in entered:
+                    entered.remove((frame, place))
+                    return inside
+                entered.add((frame, place))
+            on_line(place)
+        return inside
+
+    entered, before = set(), sys.gettrace()
+    sys.settrace(lambda frame, *_: inside if frame.f_code.co_filename.startswith(PACKAGE) else None)
+    try:
+        action(state)
+    finally:
+        sys.settrace(before)
+        entered.clear()
+
+
+def interrupt_everywhere(set_up, action, check, seen=None):
+    """For each line, `action(set_up())` is interrupted there and then `check(state)` must pass.
+
+    A line that runs many times is interrupted at its first and at its last. Lines in the set
+    `seen` are skipped and the others added to it, for actions that differ only in part.
+    Returns the number of interrupts.
+    """
+    action(set_up())  # Fills whatever is cached, so that later runs take the same lines.
+    places = []
+    _traced(action, set_up(), places.append)
+    visits = defaultdict(list)
+    for number, place in enumerate(places):
+        visits[place].append(number)
+    fresh = [place for place in visits if seen is None or place not in seen]
+    moments = sorted({visits[place][i] for place in fresh for i in (0, -1)})
+    if seen is not None:
+        seen.update(fresh)
+
+    for moment in moments:
+        state, count = set_up(), iter(range(sys.maxsize))
+
+        def on_line(_, moment=moment, count=count):
+            if next(count) == moment:
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            _traced(action, state, on_line)
+        try:
+            check(state)
+        except Exception as error:
+            error.add_note("Interrupted at {}:{}".format(*places[moment]))
+            raise
+    return len(moments)
