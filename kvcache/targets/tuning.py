@@ -1,7 +1,7 @@
 """The sizes that differ between GPUs, and how attention's work is cut up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,17 @@ CUDA = Tuning(
 # Unmeasured. MLX's vector attention also goes to two passes at 1,024 tokens on the larger chips,
 # with 32 to 1,024 threadgroups per KV head. 128 threads fit any kernel on any Apple GPU.
 METAL = Tuning(simdgroups=4, threadgroups=512, least_split=128, whole_row=1024)
+
+
+def candidates(name: str) -> list[Tuning]:
+    """The tunings worth timing on a target, its default first. All fit Apple's limits."""
+    default = CUDA if name == "cuda" else METAL
+    filling = (default.threadgroups * n // 4 for n in (1, 2, 8))
+    return [
+        default,
+        *(replace(default, threadgroups=n) for n in filling),
+        replace(default, least_split=2 * default.least_split),
+    ]
 
 
 def split_history(tuning: Tuning, lengths: Sequence[int], per_split: int) -> tuple[int, list[int]]:
