@@ -1,5 +1,6 @@
 """`python -m kvcache check`: each kernel's reference case and the forced races, run here."""
 
+import argparse
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from ..targets import selftest
 from ..targets.base import Target
 from ..targets.kernels import KernelTarget
 from ..targets.selftest import SelfTestFailure, expect
+from . import options
+
+HELP = "run the kernels' reference cases on this machine"
 
 _RACE_REPEATS = 20
 
@@ -116,9 +120,12 @@ def _no_fallback(target: Target) -> Iterator[None]:
         os.environ[TARGET_VARIABLE] = before
 
 
-def run(name: str | None) -> bool:
-    """Print the table, and return whether every case passed."""
-    target, n_failed = targets.untested(name), 0
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_target(parser)
+
+
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    target, n_failed = targets.untested(args.target), 0
     print(f"device  {mx.device_info().get('device_name', 'unknown')}")
     print(f"target  {target.name} (MLX {mx.__version__})\n")  # type: ignore[attr-defined]
     cases = _cases(target)
@@ -133,4 +140,4 @@ def run(name: str | None) -> bool:
     print(f"\n{len(cases) - n_failed} of {len(cases)} passed.")
     if target.name == "ops":
         print("This target runs no kernels, so there is no ordering race to force.")
-    return n_failed == 0
+    return 1 if n_failed else 0

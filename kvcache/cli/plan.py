@@ -1,5 +1,6 @@
 """`python -m kvcache plan`: how large a model's cache is, from its config alone."""
 
+import argparse
 from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,9 @@ from ..spec.arguments import integer, show_bytes
 from ..spec.layout import MAX_LAYERS, MAX_ROWS, Layout
 from ..spec.model_config import context_length, read_config, text_config
 from ..spec.retention import MAX_TOKENS
+from .options import count, size
+
+HELP = "size a model's cache from its config.json"
 
 _BITS = {"8, 8 bits": (8, 8), "8, 4 bits": (8, 4), "4, 4 bits": (4, 4)}
 
@@ -156,3 +160,15 @@ def plan(model: str, context: int | None, n_rows: int, budget: int | None) -> st
             line += f"{({0: 'none fits', MAX_TOKENS: 'any'}).get(longest, f'{longest:,}'):>34}"
         lines.append(line)
     return "\n".join([*lines, "", *notes]).rstrip()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a Hugging Face name, a folder or a config file")
+    parser.add_argument("--context", type=count, help="tokens per row; default: the model's")
+    parser.add_argument("--batch", type=count, default=1, help="rows")
+    parser.add_argument("--budget", type=size, help="find the longest context in, say, 16GB")
+
+
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    print(plan(args.model, args.context, args.batch, args.budget))
+    return 0

@@ -1,0 +1,62 @@
+"""The argument types and flags that several commands share."""
+
+import argparse
+import re
+from typing import Any
+
+from ..spec.arguments import TARGETS, byte_size, integer
+
+
+def size(text: str) -> int:
+    """Bytes, written like 16GB or 16GiB."""
+    try:
+        return byte_size("size", text)
+    except ValueError as error:  # argparse would hide the message of a ValueError.
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def count(text: str, least: int = 1) -> int:
+    """A whole number, written like 32768, 32,768 or 32k."""
+    match = re.fullmatch(r"(-?\d+|\d{1,3}(?:[,_]\d{3})+)\s*(k?)", text.strip().lower())
+    if match is None:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no whole number. Write it like 32768 or 32k."
+        )
+    try:
+        return integer("value", int(match[1].replace(",", "")) * (1024 if match[2] else 1), least)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def count_or_zero(text: str) -> int:
+    return count(text, least=0)
+
+
+_ATTACH_FLAGS: dict[str, dict[str, Any]] = {
+    "max_bytes": {"type": size, "help": "draw all caches from one pool of this size, such as 8GB"},
+    "disk": {"metavar": "FOLDER", "help": "keep prompts in this folder, to reuse after a restart"},
+    "disk_bytes": {"type": size, "help": "the most that --disk may hold"},
+    "capacity": {"type": count, "help": "the most tokens in a sequence; default: the model's"},
+    "reserve": {"type": count, "help": "tokens of room that a sequence starts with"},
+    "window": {"type": count, "help": "make every layer slide over at most this many tokens"},
+    "keep": {"type": count_or_zero, "help": "first tokens that --window never evicts"},
+    "rollback": {"type": count_or_zero, "help": "tokens that can always be trimmed back"},
+    "key_bits": {"type": int, "choices": (8, 4), "help": "quantize the keys"},
+    "value_bits": {"type": int, "choices": (8, 4), "help": "quantize the values"},
+}
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", choices=TARGETS, help="default: the best one here")
+
+
+def add_attach_flags(parser: argparse.ArgumentParser) -> None:
+    for name, settings in _ATTACH_FLAGS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **settings)
+    add_target(parser)
+
+
+def attach_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments of attach() that the user gave as flags."""
+    given = {name: getattr(args, name) for name in (*_ATTACH_FLAGS, "target")}
+    return {name: value for name, value in given.items() if value is not None}
