@@ -1,9 +1,14 @@
-"""Tiny random-weight models of mlx-lm's architectures, with windows of 8 tokens."""
+"""Tiny random-weight models of mlx-lm's architectures, with windows of 8 tokens.
+
+Each keeps what its family does to a cache: recurrent layers, shared keys, heads that differ by
+layer, and sparse attention that starts to choose within a few dozen tokens.
+"""
 
 import copy
 import importlib
 import inspect
 import pkgutil
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -34,7 +39,8 @@ _COMMON: dict[str, Any] = {
     **_all(1, "decoder_sparse_step moe_layer_freq num_shared_expert"),
     **_all(1e-5, "rms_norm_eps layer_norm_epsilon norm_eps layer_norm_eps layernorm_epsilon"),
     **_all(1.0, "routed_scaling_factor logits_scaling embedding_multiplier residual_multiplier"),
-    **_all(1.0, "scale_depth scale_emb attention_multiplier"),
+    **_all(1.0, "scale_depth scale_emb attention_multiplier logit_scale"),
+    **_all(1.0, "lm_head_multiplier key_multiplier ssm_out_multiplier"),
     **_all(512, "max_position_embeddings n_positions n_ctx model_max_length"),
     **_all(False, "attention_bias mlp_bias use_bias tie_word_embeddings use_conv_bias conv_bias"),
     **_all(True, "norm_topk_prob use_qk_norm"),
@@ -46,7 +52,8 @@ _SLIDING = {"sliding_window": WINDOW, "layer_types": _MIXED}
 _PATTERN = {"sliding_window": WINDOW, "sliding_window_pattern": 2}
 _ROPE = {"rope_parameters": {"rope_theta": 10000.0, "rope_type": "default"}}
 _LINEAR = {
-    **_all(2, "linear_num_key_heads linear_num_value_heads full_attention_interval"),
+    **_all(2, "linear_num_key_heads full_attention_interval"),
+    "linear_num_value_heads": 4,
     **_all(32, "linear_key_head_dim linear_value_head_dim"),
     "linear_conv_kernel_dim": 3,
 }
@@ -59,6 +66,7 @@ _CONV = {
     "block_ffn_dim_multiplier": 1.0,
     "block_auto_adjust_ff_dim": False,
 }
+_INDEXER = {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 12}
 _YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
 _LONGCAT = {
     **_all(True, "mla_scale_q_lora mla_scale_kv_lora"),
@@ -84,7 +92,7 @@ _GEMMA4 = {
 }
 
 _SPECIAL: dict[str, dict[str, Any]] = {
-    **_all(_SLIDING, "afmoe gpt_oss olmo3 laguna muse_glimmer"),
+    **_all(_SLIDING, "afmoe gpt_oss olmo3 muse_glimmer"),
     **_all(_PATTERN, "gemma3_text gemma3 plamo3"),
     **_all(_LINEAR, "qwen3_next qwen3_5 qwen3_5_moe"),
     "mamba": _MAMBA,
@@ -93,7 +101,18 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "exaone4": {"sliding_window": WINDOW, "sliding_window_pattern": "LG", "rope_scaling": None},
     "exaone_moe": _SLIDING | {"is_moe_layer": [False, True] * 2},
     "gemma4_text": _GEMMA4,
-    "gemma4": _GEMMA4,
+    # The large Gemma 4s share no layers, and their global ones have fewer and wider heads.
+    "gemma4": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "global_head_dim": 512,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+    },
+    # The cap is low enough to bend these models' small scores.
+    "gemma2": {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16},
     "gemma3n": {
         **_SLIDING,
         "num_hidden_layers": 6,
@@ -126,7 +145,9 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8},
     "nemotron_h": {
         **_MAMBA,
-        "hybrid_override_pattern": list("M*-*"),
+        "hybrid_override_pattern": list("M*M-*E"),
+        "num_hidden_layers": 6,
+        "moe_shared_expert_intermediate_size": 32,
         "mamba_num_heads": 4,
         "mamba_head_dim": 16,
         "mamba_proj_bias": False,
@@ -140,20 +161,71 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "attention_window_size": WINDOW,
         "block_types": ["recurrent", "attention"],
     },
-    "baichuan_m1": {"sliding_window": WINDOW, "sliding_window_layers": [0, 2], "conv_window": 2},
-    "deepseek_v32": {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 64},
+    "baichuan_m1": {
+        "sliding_window": WINDOW,
+        "sliding_window_layers": [0, 2],
+        "conv_window": 2,
+        "num_swa_attention_heads": 8,
+        "num_swa_key_value_heads": 4,
+    },
+    "deepseek_v32": _INDEXER,
+    "deepseek_v41": {
+        **_INDEXER,
+        **_all((1, 2), "kv_source_layer_ids index_source_layer_ids"),
+        "compress_ratios": (0, 2, 1, 1),
+        "head_dim": 32,
+        "index_head_dim": 32,
+        "sliding_window": WINDOW,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+    },
     "gpt_neox": {"rotary_emb_base": 10000, "rotary_pct": 0.5, "num_key_value_heads": 4},
     "deepseek_v2": {"rope_scaling": _YARN},
-    "glm_moe_dsa": _ROUTING | _ROPE | {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 64},
+    "glm_moe_dsa": _ROUTING | _ROPE | _INDEXER,
     "minicpm3": {"rope_scaling": {"original_max_position_embeddings": 512}},
     "gptj": {"rotary_dim": 8},
-    "gear": _SLIDING,
-    "granitemoehybrid": {"layer_types": ["attention"] * 4, "num_local_experts": None},
+    "gear": _SLIDING | {"layer_types": ["conv_mixer", *_MIXED[:2], "conv_mixer"]},
+    "granitemoehybrid": {
+        **_all(False, "mamba_proj_bias mamba_conv_bias"),
+        "layer_types": ["mamba", "attention"] * 2,
+        "position_embedding_type": "nope",
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": 8,
+        "mamba_d_conv": 3,
+        "mamba_n_groups": 1,
+    },
+    "laguna": _SLIDING | {"num_attention_heads_per_layer": [6, 4] * 2},
+    "nanbeige": {"num_loops": 2},
+    "plamo2": {"hidden_size_per_head": 16, "mamba_num_heads": 4, "mamba_d_state": 8},
+    "prism_hadamard_qwen35": {
+        **_LINEAR,
+        "hidden_size": 128,
+        "num_experts": 0,
+        "tensor_namespace": "mlx-vlm-qwen3_5",
+        "quantization": {"bits": 2, "group_size": 128, "mode": "affine"},
+        "modules": [
+            {
+                "path": "model.layers.0.mlp.up_proj",
+                "block": 0,
+                "embedding": False,
+                "dtype": "float16",
+            }
+        ],
+    },
     "lfm2-vl": _CONV,
     "lille-130m": {"block_size": 512},
     "nemotron": {"hidden_act": "relu2"},
     "nemotron-nas": {
-        "block_configs": [{"attention": {"n_heads_in_group": 2}, "ffn": {"ffn_mult": 1}}] * 4
+        "block_configs": [
+            {"attention": attention, "ffn": {"ffn_mult": 1}}
+            for attention in (
+                {"n_heads_in_group": 2},
+                {"no_op": True},
+                {"n_heads_in_group": 4},
+                {"n_heads_in_group": 2},
+            )
+        ]
     },
     "llama4": {
         "attention_chunk_size": 16,
@@ -167,13 +239,26 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     **_all({"layer_group_size": 2, "group_norm_size": 1}, "bailing_hybrid bailing_moe_linear"),
     **_all(_LONGCAT, "longcat_flash longcat_flash_ngram"),
     "spark2_5": _SLIDING | {"rope_parameters": dict.fromkeys(_MIXED, _ROPE["rope_parameters"])},
-    "step3p5": _SLIDING | {"moe_top_k": 2, "share_expert_dim": 32},
+    "step3p5": _SLIDING
+    | {
+        "moe_top_k": 2,
+        "share_expert_dim": 32,
+        "attention_other_setting": {"num_attention_heads": 6, "num_attention_groups": 2},
+    },
     "qwen": {"kv_channels": 16, "num_key_value_heads": 4},
     "plamo": {"n_shared_head": 2},
     "phixtral": {"rotary_dim": 8, "num_vocab": VOCABULARY},
     "rwkv7": _all(8, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim"),
-    "minimax_m3_vl": {"moe_layer_freq": [0, 1] * 2},
-    "kimi_k3": _KIMI,
+    "minimax_m3_vl": {
+        **_all([0, 1] * 2, "moe_layer_freq sparse_attention_freq"),
+        "dense_intermediate_size": 64,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 4,
+        "index_topk_blocks": 3,
+    },
+    "kimi_k3": _KIMI
+    | {"num_experts_per_token": 2, "attn_res_block_size": 2, "mla_use_output_gate": True},
     "muse_spark": {
         **_SLIDING,
         **_ROPE,
@@ -182,7 +267,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "layer_rope_theta": [10000.0] * 4,
         "final_logit_softcapping": 30.0,
         "moe_hidden_size": 32,
-        "first_k_dense_replace": 0,
+        "num_shared_experts": 0,
     },
     "gpt2": {"num_key_value_heads": 4},
     "gpt_bigcode": {"num_key_value_heads": 1},
@@ -198,7 +283,8 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "swa_num_attention_heads": 4,
         "swa_num_key_value_heads": 1,
         "swa_head_dim": 16,
-        "swa_v_head_dim": 16,
+        "swa_v_head_dim": 32,
+        "v_head_dim": 32,
     },
     "openelm": {
         "ffn_dim_divisor": 8,
@@ -211,8 +297,14 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 10000.0},
     },
     "apertus": {"post_norm": False, "qk_norm": True},
-    "phi3small": {"vocab_size": 100352, "dense_attention_every_n_layers": 2, "gegelu_limit": 20.0},
-    "stablelm": {"use_qkv_bias": False},
+    "phi3small": {
+        "vocab_size": 100352,
+        "dense_attention_every_n_layers": 2,
+        "gegelu_limit": 20.0,
+        "blocksparse_block_size": 32,
+        "blocksparse_num_local_blocks": 1,
+    },
+    "stablelm": {"use_qkv_bias": False, "qk_layernorm": True},
     "llama4_text": {"no_rope_layers": [1, 0] * 2},
     "iquestloopcoder": {"loop_window_size": WINDOW},
     "hunyuan": {
@@ -237,7 +329,7 @@ def architectures() -> list[str]:
     names = []
     for module in pkgutil.iter_modules(mlx_lm.models.__path__):
         with open(f"{mlx_lm.models.__path__[0]}/{module.name}.py", encoding="utf-8") as file:
-            if "\nclass Model(" in file.read():
+            if re.search(r"^class Model\(|^from \.\w+ import Model\b", file.read(), re.MULTILINE):
                 names.append(module.name)
     return sorted([*names, *_ALIASES], key=str.lower)
 
