@@ -14,15 +14,14 @@ PACKAGE = str(Path(kvcache.__file__).parent)
 def _traced(action, state, on_line):
     def inside(frame, event, _):
         if event == "line":
-            # A `with` line is met again on the way out. Python delivers no signal between the end
-            # of the block and the call of __exit__, but a trace function could raise there.
-            place, source = (frame.f_code.co_filename, frame.f_lineno), linecache.getline
-            if source(*place).lstrip().startswith("with "):
-                if (frame, place) in entered:
-                    entered.remove((frame, place))
-                    return inside
+            place = frame.f_code.co_filename, frame.f_lineno
+            source = linecache.getline(*place).lstrip()
+            # Python delivers no signal at a bare `try:`, nor between the end of a `with` block and
+            # its __exit__, where that line is met again. A trace function could, and leak a lock.
+            if not source.startswith("try:") and (frame, place) not in entered:
+                on_line(place)
+            if source.startswith("with "):
                 entered.add((frame, place))
-            on_line(place)
         return inside
 
     entered, before = set(), sys.gettrace()
