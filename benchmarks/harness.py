@@ -1,28 +1,42 @@
-"""What the benchmarks share: the shape, the clock, and caches filled to a length."""
+"""The one method of all benchmarks: sides take turns, and each side's figure is its median.
+
+A suite is a file `suite_NAME.py` whose `run()` yields Results, with its NAME in run.py.
+"""
 
 import gc
-import operator
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import mlx.core as mx
-from mlx_lm.models import base
-from mlx_lm.models import cache as stock
 
-from kvcache import KVCache, copy
+import kvcache
 
-KV_HEADS, QUERY_HEADS, HEAD_DIM, LAYERS = 8, 32, 128, 32
-TOKEN_BYTES = KV_HEADS * HEAD_DIM * 2 * 2
+T = TypeVar("T")
 K = 1024
-RAGGED = [512 * (i + 1) for i in range(16)]
+ON_GPU = mx.default_device() == mx.gpu
+MODE = os.environ.get("KVCACHE_BENCH") or ("real" if ON_GPU else "tiny")
+TINY = MODE == "tiny"
+"""Sizes that a CPU runs in seconds. They show that a suite works, and their times mean nothing."""
+WARMING = MODE == "warm"
+"""Real shapes, once each and beside other suites, only to fill the compilers' caches."""
+
+
+def sized(real: T, tiny: T) -> T:
+    return tiny if TINY else real
+
+
+def repeats(n: int) -> int:
+    return n if MODE == "real" else 1
 
 
 @dataclass
 class Result:
-    """`ratio` is peer / ours, so above 1 is a win, unless `meaning` says otherwise."""
+    """`ratio` is peer / ours, so above 1 is a win, and `target` is the least ratio wanted."""
 
     name: str
     ours: float
@@ -31,10 +45,12 @@ class Result:
     target: float | None = None
     meaning: str = "faster than mlx-lm"
     details: dict[str, Any] = field(default_factory=dict)
+    cuda_only: bool = False
+    """The peer takes a slow path of MLX's CUDA backend, so the ratio says nothing about a Mac."""
 
     @property
     def ratio(self) -> float:
-        return self.peer / self.ours
+        return self.peer / self.ours if self.ours else float("inf")
 
     @property
     def verdict(self) -> str:
@@ -48,19 +64,81 @@ class Timing:
     median: float
     host: float
     """The part spent building and submitting work. Near `median`, the host is the limit."""
-    best: float
-    """The median of the quickest round."""
+
+
+def in_turns(*sides: Callable[[], float], rounds: int = 9) -> list[float]:
+    """The median of what each side measures of itself. One more round comes first, to warm up."""
+    table = [[side() for side in sides] for _ in range(1 + repeats(rounds))]
+    return [statistics.median(own) for own in zip(*table[1:], strict=True)]
+
+
+def stopwatch(action: Callable[[], Any]) -> float:
+    """The seconds that it takes to call `action` and evaluate the arrays that it returns."""
+    start = time.perf_counter()
+    mx.eval(action())
+    return time.perf_counter() - start
+
+
+def seconds(*actions: Callable[[], Any], n: int = 5) -> list[float]:
+    return in_turns(*(partial(stopwatch, action) for action in actions), rounds=n)
+
+
+def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: int = 40) -> Timing:
+    """The mean of a run of steps, each submitted with async_eval as in mlx-lm's generate_step.
+
+    With `overlap`, a step is built while the one before runs. Steps then end unevenly, so the
+    median of single steps could be less than the device needs.
+    """
+    n, host, previous = repeats(n), 0.0, None
+    mx.eval(step())
+    start = time.perf_counter()
+    for _ in range(n):
+        began = time.perf_counter()
+        out = step()
+        mx.async_eval(out)
+        host += time.perf_counter() - began
+        mx.eval(previous if overlap else out)
+        previous = out if overlap else None
+    mx.eval(out)
+    return Timing(*(total * 1e6 / n / n_layers for total in (time.perf_counter() - start, host)))
+
+
+def race(
+    steps: Sequence[Callable[[], Any]],
+    n_layers: int,
+    overlaps: Sequence[bool] = (True, False),
+    rounds: int = 5,
+    n: int = 8,
+) -> list[Timing]:
+    """Each step's median run. Overlap does not suit every cache, so each keeps its better way."""
+
+    def median(runs: Sequence[Timing]) -> Timing:
+        return sorted(runs, key=lambda run: run.median)[len(runs) // 2]
+
+    table = [
+        [[time_steps(step, n_layers, overlap, n) for overlap in overlaps] for step in steps]
+        for _ in range(repeats(rounds))
+    ]
+    return [
+        min(map(median, zip(*own, strict=True)), key=lambda run: run.median)
+        for own in zip(*table, strict=True)
+    ]
+
+
+def compare(name: str, ours: Timing, peer: Timing, target: float | None, **more: Any) -> Result:
+    details = {"our_host_us": ours.host, "peer_host_us": peer.host} | more.pop("details", {})
+    return Result(name, ours.median, peer.median, "us", target, details=details, **more)
 
 
 def memory_budget() -> int:
     info = mx.device_info()
-    return int(
-        0.6 * (info.get("max_recommended_working_set_size") or info.get("total_memory") or 2**33)
-    )
+    total = info.get("max_recommended_working_set_size") or info.get("total_memory") or 2**33
+    return int(0.6 * total)
 
 
-def layers_that_fit(layer_bytes: int) -> int:
-    return max(2, min(LAYERS, memory_budget() // 2 // layer_bytes))
+def layers_that_fit(layer_bytes: int, most: int = 32) -> int:
+    """Layers with storage of their own keep a long history out of the device's caches."""
+    return max(2, min(most, memory_budget() // 2 // layer_bytes)) if MODE == "real" else 2
 
 
 def clean() -> None:
@@ -69,170 +147,20 @@ def clean() -> None:
     mx.clear_cache()
 
 
-def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: int = 40) -> Timing:
-    """Steps are submitted with async_eval, as in mlx-lm's generate_step. With `overlap`, a step is
-    also built while the one before runs.
-    """
-    totals, hosts, previous = [], [], None
-    for _ in range(n + 3):
-        start = time.perf_counter()
-        out = step()
-        mx.async_eval(out)
-        hosts.append(time.perf_counter() - start)
-        mx.eval(previous if overlap else out)
-        totals.append(time.perf_counter() - start)
-        previous = out if overlap else None
-    mx.eval(out)
-    total, host = (statistics.median(times[3:]) * 1e6 / n_layers for times in (totals, hosts))
-    return Timing(total, host, total)
-
-
-def race(
-    steps: Sequence[Callable[[], Any]],
-    n_layers: int,
-    overlaps: Sequence[bool] = (True, False),
-    rounds: int = 6,
-    n: int = 12,
-) -> list[Timing]:
-    """Each contestant's typical time, over rounds in which all take turns.
-
-    A busy host changes speed between rounds, so times are compared only within one: a contestant's
-    time is its median ratio to the last contestant, times that one's median. Overlap does not suit
-    every cache, so each is run with and without, and keeps the better.
-    """
-    table = [
-        [[time_steps(step, n_layers, overlap, n) for overlap in overlaps] for step in steps]
-        for _ in range(rounds)
-    ]
-    series = [
-        min(zip(*own, strict=True), key=lambda mode: statistics.median(t.median for t in mode))
-        for own in zip(*table, strict=True)
-    ]
-    reference = [timing.median for timing in series[-1]]
-
-    def typical(times: list[float]) -> float:
-        ratios = map(operator.truediv, times, reference)
-        return statistics.median(ratios) * statistics.median(reference)
-
-    return [
-        Timing(
-            typical([t.median for t in own]),
-            typical([t.host for t in own]),
-            min(t.best for t in own),
-        )
-        for own in series
-    ]
-
-
-def noise(n_rows: int, heads: int, n_tokens: int) -> mx.array:
-    """Laid out as a model's projections are: [batch, tokens, heads, dim], transposed."""
-    x = mx.random.normal((n_rows, n_tokens, heads, HEAD_DIM), mx.bfloat16).swapaxes(1, 2)
-    mx.eval(x)
-    return x
-
-
-def fill(cache: KVCache, n_layers: int, lengths: Sequence[int]) -> KVCache:
-    size = min(max(lengths), 32 * K // len(lengths))
-    keys, values = noise(len(lengths), KV_HEADS, size), noise(len(lengths), KV_HEADS, size)
-    for done in range(0, max(lengths), size):
-        for layer in range(n_layers):
-            cache.append(layer, keys, values, [min(max(n - done, 0), size) for n in lengths])
-    mx.eval(cache.state)
-    return cache
-
-
-def our_cache(n_layers: int, lengths: Sequence[int], **options: Any) -> KVCache:
-    options = {"capacity": max(lengths) + 1024, "batch_size": len(lengths)} | options
-    cache = KVCache(n_layers=n_layers, n_kv_heads=KV_HEADS, head_dim=HEAD_DIM, **options)
-    return fill(cache, n_layers, lengths)
-
-
-def stock_caches(
-    n_layers: int, lengths: Sequence[int], make: Callable[[], Any] = stock.KVCache
-) -> list[Any]:
-    keys, values = noise(1, KV_HEADS, max(lengths)), noise(1, KV_HEADS, max(lengths))
-    layers = []
-    for _ in range(n_layers):
-        rows = [make() for _ in lengths]
-        for row, n in zip(rows, lengths, strict=True):
-            row.update_and_fetch(keys[:, :, :n] + 0, values[:, :, :n] + 0)
-        layers.append(rows[0] if len(rows) == 1 else rows[0].merge(rows))
-        mx.eval(layers[-1].state)
-    return layers
-
-
-def _inputs(n_rows: int, n_tokens: int) -> list[mx.array]:
-    return [noise(n_rows, heads, n_tokens) for heads in (QUERY_HEADS, KV_HEADS, KV_HEADS)]
-
-
-def our_step(cache: KVCache, n_layers: int, n_tokens: int = 1) -> Callable[[], mx.array]:
-    """Each layer's output is the next one's query, so layers cannot overlap, as in a model."""
-    queries, keys, values = _inputs(len(cache.offsets), n_tokens)
-
-    def step() -> mx.array:
-        out = queries
-        for layer in range(n_layers):
-            out = cache.attend(layer, out, keys, values)
-        return out
-
-    return step
-
-
-def stock_step(layers: list[Any], n_rows: int = 1, n_tokens: int = 1) -> Callable[[], mx.array]:
-    queries, keys, values = _inputs(n_rows, n_tokens)
-
-    def step() -> mx.array:
-        # A new object, since mlx-lm's quantized attention scales its queries in place.
-        out, mask = (
-            mx.array(queries),
-            layers[0].make_mask(n_tokens, return_array=False, window_size=None),
-        )
-        for layer in layers:
-            seen = layer.update_and_fetch(keys, values)
-            out = base.scaled_dot_product_attention(out, *seen, layer, HEAD_DIM**-0.5, mask)
-        return out
-
-    return step
-
-
-def against_stock(
-    lengths: Sequence[int],
-    settings: Sequence[dict[str, Any]] = ({},),
-    n_tokens: int = 1,
-    make: Callable[[], Any] = stock.KVCache,
-    rounds: int = 6,
-) -> list[Timing]:
-    """Append plus attention: kvcache with each of the `settings`, and last mlx-lm."""
-    clean()
-    n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    steps = [our_step(our_cache(n_layers, lengths, **s), n_layers, n_tokens) for s in settings]
-    steps.append(stock_step(stock_caches(n_layers, lengths, make), len(lengths), n_tokens))
-    return race(steps, n_layers, rounds=rounds)
-
-
-def compare(name: str, ours: Timing, peer: Timing, target: float | None, **more: Any) -> Result:
-    details = {"our_host_us": ours.host, "peer_host_us": peer.host}
-    details["best_rounds_us"] = [ours.best, peer.best]
-    return Result(name, ours.median, peer.median, "us", target, details=details, **more)
-
-
-def seconds(*actions: Callable[[], Any], n: int = 5) -> list[float]:
-    """The median time of each action, taking turns, with the arrays that it returns evaluated."""
-    times: list[list[float]] = [[] for _ in actions]
-    for _ in range(n + 1):
-        for action, own in zip(actions, times, strict=True):
-            start = time.perf_counter()
-            mx.eval(action())
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own[1:]) for own in times]
-
-
+@cache
 def copy_bandwidth() -> float:
     """Bytes read plus bytes written per second, by the faster of two copies of a large array."""
-    x = mx.random.normal((min(2**29, memory_budget() // 32),))
-    times = (time_steps(lambda f=f: f(x), 1, n=10).median for f in (mx.negative, copy))
-    return 2 * x.nbytes / (min(times) * 1e-6)
+    x = mx.random.normal((sized(min(2**28, memory_budget() // 32), 2**16),))
+    copies = race([partial(mx.negative, x), partial(kvcache.copy, x)], 1, overlaps=[True])
+    return 2 * x.nbytes / (min(timing.median for timing in copies) * 1e-6)
+
+
+def against_floor(name: str, ours: Timing, live_bytes: int, target: float | None) -> Result:
+    """The floor is the time to read a layer's live bytes once, at this run's copy bandwidth."""
+    floor = live_bytes / copy_bandwidth() * 1e6
+    details = {"our_host_us": ours.host, "live_bytes": live_bytes}
+    return Result(name, ours.median, floor, "us", target, "of the memory limit", details)
 
 
 def size_name(n_tokens: int) -> str:
-    return f"{n_tokens // K}K"
+    return f"{n_tokens // K}K" if n_tokens >= K else str(n_tokens)

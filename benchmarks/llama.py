@@ -4,7 +4,8 @@ from functools import cache
 from typing import Any
 
 import mlx.core as mx
-from harness import HEAD_DIM, KV_HEADS, LAYERS, QUERY_HEADS, TOKEN_BYTES, memory_budget
+from harness import memory_budget
+from layers import HEAD_DIM, KV_HEADS, LAYERS, QUERY_HEADS, TOKEN_BYTES
 from mlx.utils import tree_map
 from mlx_lm.models import llama
 

@@ -1,91 +1,91 @@
-"""Run the benchmarks on this machine's GPU, and write results.json and speedups.png."""
+"""Run the benchmarks, each suite in a process of its own, and write their rows to results.json."""
 
 import argparse
 import dataclasses
 import importlib
 import json
+import os
+import subprocess
 import sys
-import traceback
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-import matplotlib.pyplot as plt
-import mlx.core as mx
-from harness import Result
 from tqdm import tqdm
 
-import kvcache
-
-# Each suite's number of results, for the progress bar.
-SUITES = {
-    "append": 10,
-    "attention": 11,
-    "quantized": 22,
-    "model": 13,
-    "pool": 9,
-    "reuse": 3,
-    "torch": 5,
-    "quantized_peer": 2,
-}
+SUITES = [
+    "append",
+]
 
 
-def line(result: Result) -> str:
-    target = "" if result.target is None else f"{result.target:.3g} {result.verdict}"
-    return (
-        f"{result.name:50} {result.ours:9.1f} {result.peer:9.1f} {result.unit:3} "
-        f"{result.ratio:6.2f}x {result.meaning:30} {target}"
-    )
+def _run_suite(name: str, rows: Path) -> None:
+    """In the suite's own process. Each row is saved at once, so that a crash loses no other."""
+    import harness
+    import mlx.core as mx
+
+    about = {
+        "device": str(mx.device_info().get("device_name", "CPU")),
+        "mode": harness.MODE,
+        "mlx": mx.__version__,
+        "mlx-lm": version("mlx-lm"),
+    }
+    found: dict[str, Any] = {"about": about, "rows": []}
+    for row in importlib.import_module(f"suite_{name}").run():
+        found["rows"].append(dataclasses.asdict(row))
+        rows.write_text(json.dumps(found))
+        target = "" if row.target is None else f"target {row.target:.3g} {row.verdict}"
+        print(
+            f"{row.name:56} {row.ours:9.1f} {row.peer:9.1f} {row.unit:3} {row.ratio:6.2f}x "
+            f"{row.meaning}{' (CUDA only)' * row.cuda_only} {target}",
+            flush=True,
+        )
 
 
-def plot(results: list[Result], device: str, path: Path) -> None:
-    shown = [result for result in results if result.meaning.startswith("faster")][::-1]
-    figure, axes = plt.subplots(figsize=(9, 1.2 + 0.24 * len(shown)), layout="constrained")
-    colours = ["#c0603a" if result.verdict == "MISSED" else "#3a76c0" for result in shown]
-    widths = [result.ratio - 1 for result in shown]
-    bars = axes.barh([result.name for result in shown], widths, left=1, color=colours)
-    axes.bar_label(bars, [f" {result.ratio:.2f}x" for result in shown], fontsize=8)
-    axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20, 50], labels=["1x", "2x", "5x", "10x", "20x", "50x"])
-    axes.margins(x=0.1, y=0.01)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.tick_params(axis="y", labelsize=8)
-    axes.set_title(f"Speed against mlx-lm on {device}\n(orange: short of its target)", fontsize=10)
-    figure.savefig(path, dpi=110)
+def _spawn(name: str, mode: str | None, limit: float) -> dict[str, Any]:
+    environment = os.environ | ({"KVCACHE_BENCH": mode} if mode else {})
+    output = subprocess.DEVNULL if mode == "warm" else None
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = Path(folder, "rows.json")
+        command = [sys.executable, __file__, "--only", name, "--rows", str(rows)]
+        try:
+            done = subprocess.run(command, env=environment, stdout=output, timeout=limit)
+            failure = f"exit status {done.returncode}" if done.returncode else None
+        except subprocess.TimeoutExpired:
+            failure = f"stopped after {limit:g} s"
+        found = json.loads(rows.read_text()) if rows.exists() else {"rows": []}
+    return found | {"failure": failure, "seconds": round(time.perf_counter() - start, 1)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(SUITES), default=list(SUITES))
-    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=SUITES, default=SUITES, help="other suites' rows are kept")
+    add("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
+    add("--tiny", action="store_true", help="sizes that only show that it works, as on a CPU")
+    add("--warm", type=float, metavar="SECONDS", help="first compile all suites side by side")
+    add("--limit", type=float, default=900, metavar="SECONDS", help="the most for one suite")
+    add("--rows", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    target = kvcache.KVCache(n_layers=1, n_kv_heads=1, head_dim=128).target
-    if target == "ops":
-        sys.exit(
-            "The benchmarks time the kernels, which need a GPU. Run `python -m kvcache check`."
-        )
+    if args.rows:
+        return _run_suite(args.only[0], args.rows)
 
-    device, results = str(mx.device_info()["device_name"]), []
-    about = {"device": device, "target": target, "mlx": mx.__version__, "mlx-lm": version("mlx-lm")}
-    failed: list[str] = []
     args.out.mkdir(parents=True, exist_ok=True)
-    print(about, f"{'':50} {'kvcache':>9} {'peer':>9}", sep="\n")
-    with tqdm(total=sum(SUITES[name] for name in args.only), disable=None) as progress:
-        for name in args.only:
-            try:
-                for result in importlib.import_module(f"suite_{name}").run():
-                    results.append(result)
-                    progress.write(line(result))
-                    progress.update()
-                    rows = [dataclasses.asdict(r) | {"ratio": r.ratio} for r in results]
-                    text = json.dumps(about | {"results": rows}, indent=1)
-                    (args.out / "results.json").write_text(text)
-            except Exception:  # One suite may not fit this machine; the others still count.
-                progress.write(traceback.format_exc())
-                failed.append(name)
-    plot(results, device, args.out / "speedups.png")
-    print(f"Wrote results.json and speedups.png to {args.out}")
-    if failed:
-        sys.exit(f"These suites did not finish: {', '.join(failed)}")
+    path = args.out / "results.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    if args.warm:
+        with ThreadPoolExecutor(len(args.only)) as threads:
+            list(threads.map(lambda name: _spawn(name, "warm", args.warm), args.only))
+    for name in tqdm(args.only, "Suites", disable=None):
+        tqdm.write(f"\n{name:56} {'kvcache':>9} {'peer':>9}")
+        results[name] = _spawn(name, "tiny" if args.tiny else None, args.limit)
+        path.write_text(json.dumps(results, indent=1))
+    print(f"\nWrote {path}:", ", ".join(f"{n} {results[n]['seconds']} s" for n in args.only))
+    if failed := [f"{n} ({results[n]['failure']})" for n in args.only if results[n]["failure"]]:
+        sys.exit(f"These suites did not finish: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -4,22 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
-from harness import (
-    LAYERS,
-    RAGGED,
-    TOKEN_BYTES,
-    K,
-    Result,
-    against_stock,
-    clean,
-    compare,
-    copy_bandwidth,
-    our_cache,
-    our_step,
-    seconds,
-    size_name,
-    stock_step,
-)
+from harness import K, Result, clean, compare, copy_bandwidth, seconds, size_name
+from layers import LAYERS, RAGGED, TOKEN_BYTES, against_stock, our_cache, our_step, stock_step
 from mlx_lm.models import cache as stock
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import llama
 import mlx.core as mx
-from harness import KV_HEADS, RAGGED, K, Result, clean, noise, seconds, size_name
+from harness import K, Result, clean, seconds, size_name
+from layers import KV_HEADS, RAGGED, noise
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import make_prompt_cache
 

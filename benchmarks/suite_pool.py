@@ -5,23 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
-from harness import (
+from harness import K, Result, clean, compare, layers_that_fit, race, seconds, size_name
+from layers import (
     HEAD_DIM,
     KV_HEADS,
     RAGGED,
     TOKEN_BYTES,
-    K,
-    Result,
-    clean,
-    compare,
     fill,
-    layers_that_fit,
     noise,
     our_cache,
     our_step,
-    race,
-    seconds,
-    size_name,
     stock_caches,
 )
 

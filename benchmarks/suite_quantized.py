@@ -2,13 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness import (
-    K,
-    Result,
-    against_stock,
-    compare,
-    size_name,
-)
+from harness import K, Result, compare, size_name
+from layers import against_stock
 
 Bits = tuple[int | None, int | None]
 

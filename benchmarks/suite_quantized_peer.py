@@ -2,21 +2,8 @@
 
 from collections.abc import Iterator
 
-from harness import (
-    TOKEN_BYTES,
-    K,
-    Result,
-    Timing,
-    clean,
-    compare,
-    layers_that_fit,
-    our_cache,
-    our_step,
-    race,
-    stock_caches,
-    stock_step,
-    time_steps,
-)
+from harness import K, Result, Timing, clean, compare, layers_that_fit, race, time_steps
+from layers import TOKEN_BYTES, our_cache, our_step, stock_caches, stock_step
 from mlx_lm.models import cache as stock
 
 

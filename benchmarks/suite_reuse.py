@@ -9,7 +9,8 @@ from unittest import mock
 
 import llama
 import mlx.core as mx
-from harness import LAYERS, TOKEN_BYTES, K, Result, clean
+from harness import K, Result, clean
+from layers import LAYERS, TOKEN_BYTES
 from mlx_lm.generate import generate_step
 from mlx_lm.models import llama as stock_llama
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache

@@ -93,7 +93,8 @@ def _measure() -> None:
 
 def run() -> Iterator[Any]:
     import mlx.core as mx
-    from harness import LAYERS, Result, clean, our_cache, our_step, race
+    from harness import Result, clean, race
+    from layers import LAYERS, our_cache, our_step
 
     if not (mx.cuda.is_available() and importlib.util.find_spec("torch")):
         return

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from harness import RAGGED, TOKEN_BYTES, K, clean, layers_that_fit, our_cache, our_step, time_steps
+from harness import K, clean, layers_that_fit, time_steps
+from layers import RAGGED, TOKEN_BYTES, our_cache, our_step
 
 from kvcache import targets
 
