@@ -1,25 +1,28 @@
-// Merge the partial softmaxes of a row's splits, in a fixed order. One threadgroup per query.
+// Merge the partial softmaxes of a row's splits, in a fixed order. A threadgroup takes KV_SLICE
+// elements of one query's output, so that a wide head costs threadgroups rather than registers.
 #include "placement.h"
 #include "softmax.h"
 
 KERNEL_BODY {
-  THREADGROUP_ARRAY float merged[KV_SIMDGROUPS * (KV_DIM + 2)];
+  THREADGROUP_ARRAY float merged[KV_SIMDGROUPS * (KV_SLICE + 2)];
   const int lane = thread_index_in_simdgroup;
   const int simdgroup = simdgroup_index_in_threadgroup;
   const int64_t n_columns = threadgroups_per_grid.x;
   const int column = threadgroup_position_in_grid.x;
   const int row = threadgroup_position_in_grid.y;
+  const int slice = threadgroup_position_in_grid.z * KV_SLICE;
   const int first = kv::plan_row(plan, row)[kv::FIRST_SPLIT];
   const int n_splits = kv::plan_row(plan, row)[kv::SPLITS];
 
-  kv::Partial<KV_DIM> partial = kv::without_value<KV_DIM>(NO_SCORE, 0.0f);
+  kv::Partial<KV_SLICE> partial = kv::without_value<KV_SLICE>(NO_SCORE, 0.0f);
   constexpr int batch = 8; // Splits are loaded together, since waiting for them is all the cost.
   for (int split = simdgroup; split < n_splits; split += batch * KV_SIMDGROUPS) {
-    kv::Partial<KV_DIM> held[batch];
+    kv::Partial<KV_SLICE> held[batch];
     UNROLL
     for (int i = 0; i < batch; i++) {
       const int64_t item = first + min(split + i * KV_SIMDGROUPS, n_splits - 1);
-      held[i] = kv::read_partial<KV_DIM>(partials + (item * n_columns + column) * (KV_DIM + 2), lane);
+      const device float* source = partials + (item * n_columns + column) * (KV_DIM + 2);
+      held[i] = {source[KV_DIM], source[KV_DIM + 1], kv::read_row<KV_SLICE>(source + slice, 1, lane)};
     }
     UNROLL
     for (int i = 0; i < batch; i++) {
@@ -28,13 +31,17 @@ KERNEL_BODY {
       }
     }
   }
-  kv::write_partial(merged + simdgroup * (KV_DIM + 2), partial, lane);
+  kv::write_partial(merged + simdgroup * (KV_SLICE + 2), partial, lane);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   if (simdgroup == 0) {
     for (int other = 1; other < min(n_splits, KV_SIMDGROUPS); other++) {
-      kv::combine(partial, kv::read_partial<KV_DIM>(merged + other * (KV_DIM + 2), lane));
+      kv::combine(partial, kv::read_partial<KV_SLICE>(merged + other * (KV_SLICE + 2), lane));
     }
-    kv::write_average(out + (row * n_columns + column) * KV_DIM, partial, lane);
+    // Partials are [splits, heads, queries, dim + 2], and the output [rows, queries, heads, dim].
+    const int n_heads = partials_shape[1];
+    const int n_queries = partials_shape[2];
+    const int64_t index = row * n_columns + column % n_queries * n_heads + column / n_queries;
+    kv::write_row(out + index * KV_DIM + slice, partial.sum, kv::reciprocal(partial.total), lane);
   }
 }

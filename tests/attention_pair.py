@@ -14,9 +14,11 @@ def error(got, wanted):
 class Pair:
     """A cache and its reference, fed the same random tokens."""
 
-    def __init__(self, make, dims=(16, 16), heads=(4, 2), dtype=BF16, n_rows=1, **options):
+    def __init__(
+        self, make, dims=(16, 16), heads=(4, 2), dtype=BF16, n_rows=1, latent=False, **options
+    ):
         self.rng, self.dtype, self.n_rows = np.random.default_rng(0), dtype, n_rows
-        self.dims, self.heads = dims, heads
+        self.dims, self.heads, self.latent = dims, heads, latent
         shape = {"n_kv_heads": heads[1], "head_dim": dims[0], "value_dim": dims[1]}
         self.cache = make(**shape, dtype=MLX_TYPES[dtype], batch_size=n_rows, **options)
         bits = options.get("key_bits"), options.get("value_bits")
@@ -25,7 +27,8 @@ class Pair:
         )
 
     def tokens(self, n):
-        sizes = zip((*self.heads, self.heads[1]), (self.dims[0], *self.dims), strict=True)
+        query_dim = sum(self.dims) if self.latent else self.dims[0]
+        sizes = zip((*self.heads, self.heads[1]), (query_dim, *self.dims), strict=True)
         return [noise(self.rng, (self.n_rows, heads, n, dim), self.dtype) for heads, dim in sizes]
 
     def append(self, n, lengths=None):
@@ -36,6 +39,7 @@ class Pair:
     def attend(self, n, lengths=None, tokens=None, append=True, sinks=None, **options):
         queries, keys, values = tokens or self.tokens(n)
         new = [to_mlx(keys), to_mlx(values)] if append else []
+        options["latent"] = self.latent
         their_sinks = None if sinks is None else to_mlx(sinks)
         got = self.cache.attend(
             0, to_mlx(queries), *new, lengths=lengths, sinks=their_sinks, **options

@@ -107,13 +107,14 @@ class ReferenceCache:
         seen = visible(pair[0].shape[1] - 1, self.windows[layer], self.keep)
         return [x[None, :, seen].astype(self.dtype) for x in pair]
 
-    def attend(self, layer, queries, lengths=None, **options):
-        value_dim = self.rows[0][layer][1].shape[2]
+    def attend(self, layer, queries, lengths=None, latent=False, **options):
+        value_dim = self.rows[0][layer][0 if latent else 1].shape[2]
         out = np.zeros((*queries.shape[:3], value_dim))
         for i, row in enumerate(self.rows):
             n = queries.shape[2] if lengths is None else lengths[i]
             window = self.windows[layer]
-            out[i, :, :n] = attention(queries[i, :, :n], *row[layer], window, self.keep, **options)
+            pair = (np.concatenate(row[layer], axis=2), row[layer][0]) if latent else row[layer]
+            out[i, :, :n] = attention(queries[i, :, :n], *pair, window, self.keep, **options)
         return out
 
     def fork(self, rows):

@@ -12,11 +12,14 @@ from .base import Allocation, Integers, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
 from .plan import Launches, Plan, Prepared, Run
+from .tiling import ceil_div, tiling_for
 from .uploads import Uploads, fields_of
-from .variants import STORAGE, Variants, ceil_div, element_type
+from .variants import STORAGE, Variants, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
-_MAX_FUSED_DIM = 256
+_MAX_FUSED_DIM = 576
+_SHORT_QUERIES = 8
+_EDGE_WEIGHT = 16  # A token at an edge takes about as long as this many in the sweep.
 _LAYERS_AHEAD = 2
 _COPY_THREADS = 256
 _COPY_BYTES = 32  # per thread
@@ -111,6 +114,11 @@ class KernelTarget(Target):
         values: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
+        if keys is not None and values is not None and queries.shape[2] > _SHORT_QUERIES:
+            # Otherwise every column would encode every new token again.
+            if any(row.count for row in plan.rows):
+                self.append(region, plan, keys, values)
+            keys = values = None
         # A plan serves calls of one shape and one scoring; only the sinks may come and go.
         key = "attend" if sinks is None else f"attend with {sinks.dtype} sinks"
         prepared = plan.prepared.get(key)
@@ -141,20 +149,23 @@ class KernelTarget(Target):
         sinks: mx.array | None,
     ) -> Prepared:
         n_rows, n_heads, n_queries, _ = shape
-        per_split = plan.spec.heads * ceil_div(n_heads // plan.spec.heads * n_queries, 8)
-        history = [row.start if row.count else 0 for row in plan.rows]
-        split_tokens, splits = tuning.split_history(self.tuning, history, per_split)
+        group = n_heads // plan.spec.heads
+        tiling = tiling_for(
+            self.tuning, plan.spec.format, scoring.latent, group, n_queries, self.name == "cuda"
+        )
+        per_split = plan.spec.heads * ceil_div(group * n_queries, tiling.columns)
+        # Splits share the tokens at the edges too, so a long call is split even with no history.
+        edge = _EDGE_WEIGHT if n_queries > _SHORT_QUERIES else 0
+        history = [max(row.start, edge * row.count) if row.count else 0 for row in plan.rows]
+        split_tokens, splits = tuning.split_history(
+            self.tuning, history, per_split, tiling.simdgroups
+        )
         if sum(splits) > MAX_ROWS:
             split_tokens, splits = max(history), [1] * n_rows
-        sizes = (
-            per_split,
-            sum(splits),
-            self.tuning.simdgroups,
-            sinks is not None and element_type(sinks.dtype),
-        )
+        sizes = tiling, per_split, sum(splits), sinks is not None and element_type(sinks.dtype)
         launches = plan.launches.get("attend")
         if launches is None or launches.sizes != sizes:
-            made = self._variants.attend(plan, shape, append, *sizes)
+            made = self._variants.attend(plan, scoring, shape, append, *sizes)
             launches = plan.launches["attend"] = Launches(sizes, *made)
         fields = fields_of(plan, scoring, split_tokens, splits)
         purpose = "attend" if append else "reuse"

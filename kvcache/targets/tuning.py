@@ -7,32 +7,29 @@ from dataclasses import dataclass, replace
 @dataclass(frozen=True)
 class Tuning:
     simdgroups: int
-    """Simdgroups in a threadgroup of the attention kernel."""
+    """Simdgroups in a threadgroup of the attention kernel, unless a team needs more."""
     threadgroups: int
-    """How many of those threadgroups fill the GPU."""
+    """How many threadgroups of that size fill the GPU."""
     least_split: int
     """The fewest tokens worth a threadgroup."""
     whole_row: int
     """Rows up to this length are not split, which saves the launch that merges."""
-    most_queries: int = 0
+    columns: int = 32
+    """The most columns that share one read of the history."""
+    ahead: int = 32
+    """The most registers of a thread that wait for loads."""
+    most_queries: int = 64
     """Calls past a ring's least slack are fused up to this length, where that is safe."""
-    most_scores: int = 0
+    most_scores: int = 2**30
     """A bound on those calls' queries x heads x history, which the kernel's time follows."""
 
 
-# Measured on Hopper: see docs/benchmarks.md.
-CUDA = Tuning(
-    simdgroups=4,
-    threadgroups=384,
-    least_split=128,
-    whole_row=1024,
-    most_queries=64,
-    most_scores=2**24,
-)
+# Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/kernels.md.
+CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024)
 
-# Unmeasured. MLX's vector attention also goes to two passes at 1,024 tokens on the larger chips,
-# with 32 to 1,024 threadgroups per KV head. 128 threads fit any kernel on any Apple GPU.
-METAL = Tuning(simdgroups=4, threadgroups=512, least_split=128, whole_row=1024)
+# Unmeasured. A row of 1,024 tokens on 8 KV heads makes 128 threadgroups, a few for each core of
+# the largest chips. MLX's vector attention takes 32 to 1,024 threadgroups per KV head on long rows.
+METAL = Tuning(simdgroups=4, threadgroups=512, least_split=64, whole_row=128)
 
 
 def candidates(name: str) -> list[Tuning]:
@@ -42,22 +39,28 @@ def candidates(name: str) -> list[Tuning]:
     return [
         default,
         *(replace(default, threadgroups=n) for n in filling),
-        replace(default, least_split=2 * default.least_split),
+        replace(default, least_split=2 * default.least_split, whole_row=4 * default.whole_row),
+        replace(default, ahead=16),
+        replace(default, columns=16),
     ]
 
 
-def split_history(tuning: Tuning, lengths: Sequence[int], per_split: int) -> tuple[int, list[int]]:
+def split_history(
+    tuning: Tuning, lengths: Sequence[int], per_split: int, simdgroups: int
+) -> tuple[int, list[int]]:
     """The tokens in a split, and each row's number of splits.
 
-    `per_split` threadgroups work on each split. Rows are cut by their own lengths, so a short row
-    beside a long one costs only its own tokens.
+    `per_split` threadgroups of `simdgroups` work on each split. Rows are cut by their own lengths,
+    so a short row beside a long one costs only its own tokens.
     """
-    wanted = max(1, tuning.threadgroups // per_split)
-    size = max(tuning.least_split, -(-sum(lengths) // wanted))
+    wanted = max(1, tuning.threadgroups * tuning.simdgroups // (simdgroups * per_split))
+    size = max(tuning.least_split * simdgroups // tuning.simdgroups, -(-sum(lengths) // wanted))
     if max(lengths) <= tuning.whole_row:
         size = max(size, tuning.whole_row)
+    turn = 16 * simdgroups  # the tokens that a threadgroup takes at a time
     while True:
-        size = -(-size // 16) * 16
+        unit = turn if size > turn else 16
+        size = -(-size // unit) * unit
         splits = [max(1, -(-length // size)) for length in lengths]
         # Every row rounds up, and a few threadgroups too many would run after all the others.
         if sum(splits) <= wanted or 2 * len(lengths) > wanted:

@@ -6,19 +6,17 @@ from typing import Any
 import mlx.core as mx
 
 from ..spec.formats import Format, dtype_name
-from .base import backlog_of
+from .base import Scoring, backlog_of
 from .launcher import Kernel, Launch, build_kernel
 from .plan import Plan
+from .tiling import Tiling, ceil_div
 
 STORAGE = ("storage", "ticket")
 _PAGES = ("table", "member")
 _ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
 _ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
 _MERGE_SIMDGROUPS = 8
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+_MERGE_SLICE = 128
 
 
 def element_type(dtype: mx.Dtype) -> str:
@@ -112,40 +110,46 @@ class Variants:
     def attend(
         self,
         plan: Plan,
+        scoring: Scoring,
         shape: Sequence[int],
         append: bool,
+        tiling: Tiling,
         per_split: int,
         n_splits: int,
-        simdgroups: int,
         sinks: str | bool,
     ) -> tuple[Launch, Launch | None]:
         """The attention launch, and the one that merges its splits, if there are any."""
         n_rows, n_heads, n_queries, _ = shape
-        dim, dtype = plan.spec.format.value_dim, plan.spec.format.dtype
+        dim, dtype = plan.spec.format.sides[not scoring.latent].dim, plan.spec.format.dtype
+        split = n_splits > n_rows or tiling.direct
         kernel = self._layer_kernel(
             "attend",
             plan,
             ["queries", *["keys", "values"] * append, *["sinks"] * bool(sinks)],
             ["out"],
-            simdgroups=simdgroups,
             append=append,
             sinks=sinks,
-            split=n_splits > n_rows,
+            split=split,
+            latent=scoring.latent,
+            softcap=scoring.softcap is not None,
+            **tiling._asdict(),
         )
         # With one query the two axes need no swap afterwards.
         axes = (n_queries, n_heads) if n_queries > 1 else (n_heads, 1)
         result = [((n_rows, *axes, dim), dtype)]
         merge, outputs = None, result
-        if n_splits > n_rows:
-            outputs = [((n_splits, *axes, dim + 2), mx.float32)]
+        if split:
+            outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
+            width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
             merger = self.kernel(
                 "merge",
                 ["plan", "partials"],
                 ["out"],
                 dim=dim,
+                slice=width,
                 simdgroups=_MERGE_SIMDGROUPS,
                 element=element_type(dtype),
             )
-            groups = n_heads * n_queries, n_rows, 1
+            groups = n_heads * n_queries, n_rows, dim // width
             merge = Launch(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
-        return Launch(kernel, (per_split, n_splits, 1), 32 * simdgroups, outputs, 1), merge
+        return Launch(kernel, (per_split, n_splits, 1), 32 * tiling.simdgroups, outputs, 1), merge

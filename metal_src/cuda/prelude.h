@@ -17,6 +17,13 @@
 #define thread_index_in_simdgroup (threadIdx.x % 32)
 #define simdgroup_index_in_threadgroup (threadIdx.x / 32)
 #define threadgroup_barrier(flags) __syncthreads()
+#define simdgroup_barrier(flags) __syncwarp()
+
+#if KV_TEAM
+// Attention gets the 128 registers that it has on an Apple GPU. MLX writes the kernel's signature.
+#undef __global__
+#define __global__ __attribute__((global)) __launch_bounds__(256, 2)
+#endif
 
 typedef unsigned short ushort;
 typedef unsigned int uint;
@@ -33,6 +40,11 @@ METAL_FUNC To as_type(From from) {
 template <typename T>
 METAL_FUNC T simd_shuffle_xor(T value, ushort mask) {
   return __shfl_xor_sync(~0u, value, mask);
+}
+
+template <typename T>
+METAL_FUNC T simd_shuffle(T value, ushort lane) {
+  return __shfl_sync(~0u, value, lane);
 }
 
 METAL_FUNC float simd_sum(float value) {

@@ -48,20 +48,21 @@ METAL_FUNC uint halves(uint first, uint second, int which) {
   return __byte_perm(first, second, which ? 0x7632 : 0x5410);
 }
 
-// The tensor cores take their right operand transposed.
-template <typename E>
-METAL_FUNC Pair<E> right_operand(float first, float second) {
-  Pair<E> pair = pair_of_floats<E>(first, second);
-  if constexpr (sizeof(E) == 2) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair.bits));
-  }
-  return pair;
+// The tensor cores take their right operand transposed. Float32 ones keep Metal's order.
+METAL_FUNC int operand_slot(int lane) {
+  return sizeof(KV_ELEMENT) == 2 ? lane : 8 * tile_quad(lane) + tile_row(lane);
+}
+
+METAL_FUNC uint operand_place(uint k, uint column) {
+  return sizeof(KV_ELEMENT) == 2 ? 8 * column + k : column / 2 * 16 + 2 * k + column % 2;
 }
 
 template <typename E>
-struct Residue {
-  CONSTANT_INT NEEDED = sizeof(E) == 2;
-};
+METAL_FUNC uint transposed(float first, float second) {
+  uint bits = pair_of_floats<E>(first, second).bits;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(bits));
+  return bits;
+}
 
 template <typename E>
 METAL_FUNC float residue(float x) {
@@ -149,6 +150,43 @@ METAL_FUNC void multiply(float* c, const Pair<E>* a, const Pair<E>* b, int lane)
     UNROLL
     for (int i = 0; i < 4; i++) {
       c[i] += sum[i];
+    }
+  }
+}
+
+// Weights rounded to 16 bits add as much error as the output's own rounding. So precise ones
+// carry what they lose, for a second multiply.
+template <typename E, int PRECISE>
+struct Weights {
+  typename Either<PRECISE != 0, uint4, uint2>::type words;
+};
+
+template <typename E, int PRECISE>
+METAL_FUNC Weights<E, PRECISE> weights_of(const float* four) {
+  if constexpr (sizeof(E) == 4) {
+    return {{as_type<uint>(four[0]), as_type<uint>(four[1]), as_type<uint>(four[2]), as_type<uint>(four[3])}};
+  } else if constexpr (PRECISE != 0) {
+    return {{transposed<E>(four[0], four[1]), transposed<E>(four[2], four[3]),
+             transposed<E>(residue<E>(four[0]), residue<E>(four[1])),
+             transposed<E>(residue<E>(four[2]), residue<E>(four[3]))}};
+  } else {
+    return {{transposed<E>(four[0], four[1]), transposed<E>(four[2], four[3])}};
+  }
+}
+
+template <typename E, int PRECISE>
+METAL_FUNC void add_weighted(float* c, const Pair<E>* a, Weights<E, PRECISE> weights, int lane) {
+  if constexpr (sizeof(E) == 4) {
+    const Pair<E> b[2] = {
+        {as_type<float>(weights.words.x), as_type<float>(weights.words.y)},
+        {as_type<float>(weights.words.z), as_type<float>(weights.words.w)}};
+    multiply(c, a, b, lane);
+  } else {
+    const Pair<E> coarse[2] = {{weights.words.x}, {weights.words.y}};
+    multiply(c, a, coarse, lane);
+    if constexpr (PRECISE != 0) {
+      const Pair<E> fine[2] = {{weights.words.z}, {weights.words.w}};
+      multiply(c, a, fine, lane);
     }
   }
 }

@@ -10,6 +10,16 @@
 
 namespace kv {
 
+template <bool FIRST, typename First, typename Second>
+struct Either {
+  typedef First type;
+};
+
+template <typename First, typename Second>
+struct Either<false, First, Second> {
+  typedef Second type;
+};
+
 // MLX hands every input over as const. Storage is written through one all the same, so that an
 // append costs its own rows rather than a copy of the cache. MLX cannot see such a write. It is
 // sound because every launch on storage, read or write, binds the ticket that the previous one

@@ -56,16 +56,27 @@ struct Sequence {
 #endif
 };
 
-// The index of the record that holds `position`.
-METAL_FUNC int64_t locate(const thread Sequence& sequence, int position) {
+// A sequence's records are counted from this one, so that 32 bits tell them apart.
+METAL_FUNC int64_t first_record(const thread Sequence& sequence) {
+#if KV_PAGED
+  return sequence.strip * KV_PIECE_TOKENS;
+#else
+  return int64_t(sequence.strip) * sequence.slots;
+#endif
+}
+
+METAL_FUNC uint record_at(const thread Sequence& sequence, int position) {
 #if KV_PAGED
   const uint slot = position < sequence.keep ? position : position + sequence.phase;
-  const int piece = sequence.pieces[slot / KV_PIECE_TOKENS * sequence.members];
-  return piece + sequence.strip * KV_PIECE_TOKENS + int(slot % KV_PIECE_TOKENS);
+  return sequence.pieces[slot / KV_PIECE_TOKENS * sequence.members] + slot % KV_PIECE_TOKENS;
 #else
-  const int slot = ring_slot(position, sequence.keep, sequence.phase, sequence.slots);
-  return int64_t(sequence.strip) * sequence.slots + slot;
+  return ring_slot(position, sequence.keep, sequence.phase, sequence.slots);
 #endif
+}
+
+// The index in storage of the record that holds `position`.
+METAL_FUNC int64_t locate(const thread Sequence& sequence, int position) {
+  return first_record(sequence) + record_at(sequence, position);
 }
 
 #if KV_PAGED

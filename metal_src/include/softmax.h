@@ -63,9 +63,8 @@ METAL_FUNC void write_partial(Pointer target, Partial<DIM> partial, int lane) {
 }
 
 // A padded query has seen nothing, and gives zeros.
-template <int DIM, typename T>
-METAL_FUNC void write_average(device T* output, Partial<DIM> partial, int lane) {
-  write_row(output, partial.sum, partial.total == 0.0f ? 0.0f : 1.0f / partial.total, lane);
+METAL_FUNC float reciprocal(float total) {
+  return total == 0.0f ? 0.0f : 1.0f / total;
 }
 
 } // namespace kv

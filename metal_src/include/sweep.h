@@ -1,212 +1,253 @@
-// Attention's inner loop: one simdgroup takes 16 stored tokens at a time against 8 queries.
+// Attention's inner loop. A team's members divide a block's tokens to score them, share the
+// weights through threadgroup memory, and divide the value's elements to sum them.
 //
-//   scores  [tokens x queries]  =  keys [tokens x dim]    *  queries [dim x queries]
-//   sums    [dim x queries]    +=  values [dim x tokens]  *  weights [tokens x queries]
+//   scores  [tokens x columns]  =  keys [tokens x dim]    *  queries [dim x columns]
+//   sums    [dim x columns]    +=  values [dim x tokens]  *  weights [tokens x columns]
 //
-// Both products leave a lane the same two queries, so the softmax never moves between lanes.
-// The order of `dim` inside a product is free, which lets each lane load whole chunks.
+// Both products leave a lane the same two columns of each tile of 8, so the softmax never moves
+// between lanes. A team of one shares nothing, and waits for nobody.
 #pragma once
 
 #include "history.h"
-#include "softmax.h"
 
 namespace kv {
 
-struct Scoring {
-  float scale;
-  float softcap; // 0 for none
-};
+typedef Weights<Operand<Summed>, KV_PRECISE> TileWeights;
 
-METAL_FUNC float score(Scoring scoring, float product) {
-  if (scoring.softcap > 0.0f) {
-    return precise::tanh(product * scoring.scale / scoring.softcap) * scoring.softcap * LOG2_E;
-  }
-  return product * (scoring.scale * LOG2_E);
-}
+// In pieces of 16 bytes. Mirrors kvcache/targets/tiling.py.
+CONSTANT_INT WEIGHT_SPACE = KV_TEAM == 1 ? 0 : KV_SIMDGROUPS * TILES * 2 * int(sizeof(TileWeights));
+#if KV_DIRECT
+static_assert(TEAMS == 1, "the output has room for one team's sums");
+CONSTANT_INT RESULT_SPACE = 0;
+#else
+CONSTANT_INT RESULT_SPACE = TEAMS * KV_COLUMNS * (Summed::DIM + 2) / 4;
+#endif
+CONSTANT_INT SWEEP_SPACE = QUERY_SPACE + WEIGHT_SPACE;
+CONSTANT_INT WORKSPACE = SWEEP_SPACE > RESULT_SPACE ? SWEEP_SPACE : RESULT_SPACE;
 
 struct Sweep {
-  Pair<Operand<Keys>> queries[KeyChunks::ROUNDS][KeyChunks::SIZE / 2];
-  float sums[ValueChunks::ROUNDS][ValueChunks::SIZE * 2]; // [element][query]
-  float top[2];
-  float total[2];
+  float sums[TILES][SUM_ROUNDS][KV_CHUNK * 2]; // [element][column]
+  float top[TILES * 2];                        // the same in all of a team
+  float total[TILES * 2];                      // of this lane's tokens only
 };
 
-// `queries` is [8][Keys::DIM].
-METAL_FUNC void begin_sweep(thread Sweep& sweep, const threadgroup float* queries, int lane) {
-  const threadgroup float* mine = queries + 2 * tile_quad(lane) * Keys::DIM;
-  UNROLL
-  for (int round = 0; round < KeyChunks::ROUNDS; round++) {
-    UNROLL
-    for (int i = 0; i < KeyChunks::SIZE / 2; i++) {
-      const int chunk = round * 4 + tile_row(lane) / 2;
-      const int d = chunk * KeyChunks::SIZE + first_of_pair<KeyChunks>(i) +
-          tile_row(lane) % 2 * KeyChunks::HALF;
-      sweep.queries[round][i] = right_operand<Operand<Keys>>(
-          d < Keys::DIM ? mine[d] : 0.0f, d < Keys::DIM ? mine[Keys::DIM + d] : 0.0f);
-    }
-  }
-  UNROLL
-  for (int round = 0; round < ValueChunks::ROUNDS; round++) {
-    UNROLL
-    for (int i = 0; i < ValueChunks::SIZE * 2; i++) {
-      sweep.sums[round][i] = 0.0f;
-    }
-  }
-  UNROLL
-  for (int q = 0; q < 2; q++) {
-    sweep.top[q] = NO_SCORE;
-    sweep.total[q] = 0.0f;
+// For a team of one, this only keeps the compiler from moving the queries into registers.
+METAL_FUNC void team_barrier() {
+  if constexpr (KV_TEAM == 1) {
+    simdgroup_barrier(mem_flags::mem_threadgroup);
+  } else {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 }
 
-// Only the first `n_real` tokens of the block count.
-METAL_FUNC void
-absorb(thread Sweep& sweep, const thread Block& block, int n_real, Scoring scoring, int lane) {
-  float scores[4] = {0.0f, 0.0f, 0.0f, 0.0f}; // [token][query]
-  UNROLL
-  for (int round = 0; round < KeyChunks::ROUNDS; round++) {
-    UNROLL
-    for (int i = 0; i < KeyChunks::SIZE / 2; i += 2) {
-      const Pair<Operand<Keys>> keys[4] = {
-          along_row(block.keys[0], round, i), along_row(block.keys[1], round, i),
-          along_row(block.keys[0], round, i + 1), along_row(block.keys[1], round, i + 1)};
-      multiply(scores, keys, sweep.queries[round] + i, lane);
-    }
-  }
-  UNROLL
-  for (int i = 0; i < 4; i++) {
-    scores[i] = score(scoring, scores[i] * shrinkage<Keys>() * scale_of(block.key_scales[i / 2]));
-  }
+// Where a member posts a number for this lane's column `c`, in [team][column][member].
+METAL_FUNC int post_of(Seat seat, int c, int member) {
+  return ((seat.team * TILES + c / 2) * 8 + 2 * tile_quad(seat.lane) + c % 2) * KV_TEAM + member;
+}
 
-  float fade[2];
-  float weights[4];
+// The scores of this member's 16 tokens, as [tile][token][column].
+METAL_FUNC void score_part(
+    thread float* scores,
+    const thread History& history,
+    thread Cursor& cursor,
+    Scoring scoring,
+    const threadgroup uint4* queries,
+    Seat seat) {
   UNROLL
-  for (int q = 0; q < 2; q++) {
-    float top = max(sweep.top[q], max(scores[q], scores[2 + q]));
+  for (int i = 0; i < TILES * 4; i++) {
+    scores[i] = 0.0f;
+  }
+  UNROLL
+  for (int round = 0; round < KEY_ROUNDS; round++) {
+    ahead_of_scores(cursor, history, round, seat);
+    score_round<Keys>(scores, cursor.keys[round], queries, round, seat.lane);
+  }
+#if KV_LATENT
+  float more[TILES * 4] = {};
+  thread float* rest = Keys::BITS == 0 && Values::BITS == 0 ? scores : more;
+  UNROLL
+  for (int round = 0; round < Scored<Values>::ROUNDS; round++) {
+    ahead_of_scores(cursor, history, KEY_ROUNDS + round, seat);
+    score_round<Values>(rest, cursor.values[round], queries + Scored<Keys>::SPACE, round, seat.lane);
+  }
+#endif
+  UNROLL
+  for (int i = 0; i < TILES * 4; i++) {
+    const int token = i / 2 % 2;
+    scores[i] *= scoring.scale * gain<Keys>() * shrinkage<Keys>() * scale_of(cursor.key_scales[token]);
+#if KV_LATENT
+    scores[i] += more[i] *
+        (scoring.scale * gain<Values>() * shrinkage<Values>() * scale_of(cursor.value_scales[token]));
+#endif
+    scores[i] = capped(scoring, scores[i]);
+  }
+}
+
+// Raise each column's top to the team's largest score, and rescale what was summed before.
+METAL_FUNC void
+raise_tops(thread Sweep& sweep, const thread float* scores, threadgroup float* tops, Seat seat) {
+  float raised[TILES * 2];
+  UNROLL
+  for (int c = 0; c < TILES * 2; c++) {
+    raised[c] = max(sweep.top[c], max(scores[c / 2 * 4 + c % 2], scores[c / 2 * 4 + c % 2 + 2]));
     UNROLL
     for (int bit = 0; bit < 3; bit++) {
-      top = max(top, simd_shuffle_xor(top, row_bit(bit)));
+      raised[c] = max(raised[c], simd_shuffle_xor(raised[c], row_bit(bit)));
     }
-    fade[q] = fast::exp2(sweep.top[q] - top);
-    sweep.top[q] = top;
-    sweep.total[q] *= fade[q];
-    UNROLL
-    for (int i = 0; i < 2; i++) {
-      const bool real = 8 * i + tile_row(lane) < n_real;
-      const float weight = real ? fast::exp2(scores[2 * i + q] - top) : 0.0f;
-      sweep.total[q] += weight;
-      weights[2 * i + q] = weight * scale_of(block.value_scales[i]);
+    if (KV_TEAM > 1 && tile_row(seat.lane) == 0) {
+      tops[post_of(seat, c, seat.member)] = raised[c];
     }
   }
-
-  typedef Operand<Values> V;
-  const Pair<V> coarse[2] = {
-      right_operand<V>(weights[0], weights[1]), right_operand<V>(weights[2], weights[3])};
-  // Weights rounded to 16 bits would add as much error as the output's own rounding, so what
-  // they lose goes through a second multiply. Beside quantization it is not worth one.
-  constexpr bool refine = Residue<V>::NEEDED && Values::BITS == 0;
-  Pair<V> fine[2];
-  if constexpr (refine) {
-    fine[0] = right_operand<V>(residue<V>(weights[0]), residue<V>(weights[1]));
-    fine[1] = right_operand<V>(residue<V>(weights[2]), residue<V>(weights[3]));
-  }
+  team_barrier();
   UNROLL
-  for (int round = 0; round < ValueChunks::ROUNDS; round++) {
+  for (int c = 0; c < TILES * 2; c++) {
+    float top = KV_TEAM > 1 ? tops[post_of(seat, c, 0)] : raised[c];
     UNROLL
-    for (int e = 0; e < ValueChunks::SIZE; e += 2) {
-      thread float* sums = sweep.sums[round] + 2 * e;
-      UNROLL
-      for (int i = 0; i < 4; i++) {
-        sums[i] *= fade[i % 2];
-      }
-      const Pair<V> values[4] = {
-          across_rows(block.values, round, e), across_rows(block.values, round, e + 1),
-          across_rows(block.values + 2, round, e), across_rows(block.values + 2, round, e + 1)};
-      multiply(sums, values, coarse, lane);
-      if constexpr (refine) {
-        multiply(sums, values, fine, lane);
-      }
+    for (int member = 1; member < KV_TEAM; member++) {
+      top = max(top, tops[post_of(seat, c, member)]);
+    }
+    const float fade = fast::exp2(sweep.top[c] - top);
+    sweep.top[c] = top;
+    sweep.total[c] *= fade;
+    UNROLL
+    for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
+      sweep.sums[c / 2][e / KV_CHUNK][e % KV_CHUNK * 2 + c % 2] *= fade;
     }
   }
 }
 
+// Only the first `n_real` of the member's tokens count.
+METAL_FUNC TileWeights weigh(
+    thread Sweep& sweep,
+    const thread float* scores,
+    const thread Cursor& cursor,
+    int tile,
+    int n_real,
+    int lane) {
+  float weights[4];
+  UNROLL
+  for (int i = 0; i < 4; i++) {
+    const int c = 2 * tile + i % 2;
+    const bool real = i / 2 * 8 + tile_row(lane) < n_real;
+    const float weight = real ? fast::exp2(scores[4 * tile + i] - sweep.top[c]) : 0.0f;
+    sweep.total[c] += weight;
+#if KV_LATENT
+    weights[i] = weight * scale_of(cursor.key_scales[i / 2]);
+#else
+    weights[i] = weight * scale_of(cursor.value_scales[i / 2]);
+#endif
+  }
+  return weights_of<Operand<Summed>, KV_PRECISE>(weights);
+}
+
+METAL_FUNC void sum_round(
+    thread Sweep& sweep,
+    const thread SumChunk* rows,
+    const thread TileWeights* weights,
+    int round,
+    int lane) {
+  UNROLL
+  for (int e = 0; e < KV_CHUNK; e += 2) {
+    const Pair<Operand<Summed>> left[4] = {
+        across_rows(rows, e), across_rows(rows, e + 1),
+        across_rows(rows + 2, e), across_rows(rows + 2, e + 1)};
+    UNROLL
+    for (int tile = 0; tile < TILES; tile++) {
+      add_weighted(sweep.sums[tile][round] + 2 * e, left, weights[tile], lane);
+    }
+  }
+}
+
+// Tops and weights each lie between the two barriers, so neither needs a second buffer.
 METAL_FUNC void run_sweep(
     thread Sweep& sweep,
     const thread History& history,
     thread Cursor& cursor,
     Scoring scoring,
-    int lane) {
-  while (cursor.first < history.end) {
-    const int n_real = history.end - cursor.first;
-    // A quantized block is small and slow to decode, so the next one is fetched meanwhile.
-    // Two plain blocks would not fit the registers.
-    if constexpr (Keys::BITS != 0 && Values::BITS != 0) {
-      const Block block = cursor.block;
-      advance(cursor, history, lane);
-      absorb(sweep, block, n_real, scoring, lane);
-    } else {
-      absorb(sweep, cursor.block, n_real, scoring, lane);
-      advance(cursor, history, lane);
-    }
-  }
-}
-
-// Add this simdgroup's result to `partials`, which is [8][Values::DIM + 2]. The tops there
-// must already be those of the whole threadgroup, and simdgroups must take turns.
-METAL_FUNC void
-deposit(const thread Sweep& sweep, threadgroup float* partials, bool first, int lane) {
+    threadgroup uint4* workspace,
+    threadgroup float* tops,
+    Seat seat) {
+  sweep = {};
   UNROLL
-  for (int q = 0; q < 2; q++) {
-    threadgroup float* partial = partials + (2 * tile_quad(lane) + q) * (Values::DIM + 2);
-    const float fade = fast::exp2(sweep.top[q] - partial[Values::DIM]);
-    if (tile_row(lane) == 0) {
-      partial[Values::DIM + 1] = (first ? 0.0f : partial[Values::DIM + 1]) + sweep.total[q] * fade;
-    }
+  for (int c = 0; c < TILES * 2; c++) {
+    sweep.top[c] = NO_SCORE;
+  }
+  const int simdgroup = KV_TEAM * seat.team + seat.member;
+  threadgroup TileWeights* posted =
+      reinterpret_cast<threadgroup TileWeights*>(workspace + QUERY_SPACE) + seat.lane;
+
+  // Teams that meet at barriers must all take the last turn, with or without tokens.
+  while (cursor.first + (KV_TEAM == 1 ? 16 * simdgroup : 0) < history.end) {
+    const Block next = find_block(history, cursor.first + STRIDE, seat);
+    float scores[TILES * 4];
+    score_part(scores, history, cursor, scoring, workspace, seat);
+    raise_tops(sweep, scores, tops, seat);
+
+    TileWeights weights[TILES];
+    const int n_real = history.end - cursor.first - 16 * simdgroup;
     UNROLL
-    for (int round = 0; round < ValueChunks::ROUNDS; round++) {
-      UNROLL
-      for (int e = 0; e < ValueChunks::SIZE; e++) {
-        const int d = (round * 8 + tile_row(lane)) * ValueChunks::SIZE + e;
-        if (d < Values::DIM) {
-          const float sum = sweep.sums[round][2 * e + q] * (fade * shrinkage<Values>());
-          partial[d] = (first ? 0.0f : partial[d]) + sum;
-        }
+    for (int tile = 0; tile < TILES; tile++) {
+      weights[tile] = weigh(sweep, scores, cursor, tile, n_real, seat.lane);
+      if constexpr (KV_TEAM > 1) {
+        posted[(simdgroup * TILES + tile) * 32].words = weights[tile].words;
       }
     }
+    if constexpr (KV_TEAM > 1) {
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+
+    UNROLL
+    for (int step = 0; step < SUM_STEPS; step++) {
+      ahead_of_sums(cursor, history, next, step, seat);
+      UNROLL
+      for (int tile = 0; tile < TILES; tile++) {
+        if (step >= SUM_ROUNDS && step % SUM_ROUNDS == 0) {
+          weights[tile].words = posted[((simdgroup ^ (step / SUM_ROUNDS)) * TILES + tile) * 32].words;
+        }
+      }
+      sum_round(sweep, cursor.summed[step], weights, step % SUM_ROUNDS, seat.lane);
+    }
+    cursor.block = next;
+    cursor.first += STRIDE;
   }
 }
 
-// Merge the sweeps of all simdgroups into `partials`. `tops` is [KV_SIMDGROUPS][8].
-METAL_FUNC void end_sweep(
-    thread Sweep& sweep,
-    threadgroup float* partials,
-    threadgroup float* tops,
-    int simdgroup,
-    int lane) {
+// Write each team's partial softmaxes to `results`, which is [teams][KV_COLUMNS][dim + 2].
+template <typename Pointer>
+METAL_FUNC void
+end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* totals, Seat seat) {
   UNROLL
-  for (int q = 0; q < 2; q++) {
+  for (int c = 0; c < TILES * 2; c++) {
     UNROLL
     for (int bit = 0; bit < 3; bit++) {
-      sweep.total[q] += simd_shuffle_xor(sweep.total[q], row_bit(bit));
+      sweep.total[c] += simd_shuffle_xor(sweep.total[c], row_bit(bit));
     }
-    if (tile_row(lane) == 0) {
-      tops[8 * simdgroup + 2 * tile_quad(lane) + q] = sweep.top[q];
+    if (tile_row(seat.lane) == 0) {
+      totals[post_of(seat, c, seat.member)] = sweep.total[c];
     }
   }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  if (simdgroup == 0 && lane < 8) {
-    float top = NO_SCORE;
-    for (int other = 0; other < KV_SIMDGROUPS; other++) {
-      top = max(top, tops[8 * other + lane]);
+  threadgroup_barrier(mem_flags::mem_threadgroup); // After this, results may replace the queries.
+  UNROLL
+  for (int c = 0; c < TILES * 2; c++) {
+    const int column = c / 2 * 8 + 2 * tile_quad(seat.lane) + c % 2;
+    if (column < n_columns) {
+      const Pointer partial = results + (seat.team * KV_COLUMNS + column) * (Summed::DIM + 2);
+      UNROLL
+      for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
+        const int d = (first_chunk(seat) + e / KV_CHUNK * 8) * KV_CHUNK + e % KV_CHUNK;
+        if (8 * KV_CHUNK * SUM_STEPS == Summed::DIM || d < Summed::DIM) {
+          partial[d] = sweep.sums[c / 2][e / KV_CHUNK][e % KV_CHUNK * 2 + c % 2] * shrinkage<Summed>();
+        }
+      }
+      if (seat.member == 0 && tile_row(seat.lane) == 0) {
+        float total = 0.0f;
+        for (int member = 0; member < KV_TEAM; member++) {
+          total += totals[post_of(seat, c, member)];
+        }
+        partial[Summed::DIM] = sweep.top[c];
+        partial[Summed::DIM + 1] = total;
+      }
     }
-    partials[lane * (Values::DIM + 2) + Values::DIM] = top;
-  }
-  threadgroup_barrier(mem_flags::mem_threadgroup);
-  for (int turn = 0; turn < KV_SIMDGROUPS; turn++) {
-    if (turn == simdgroup) {
-      deposit(sweep, partials, turn == 0, lane);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 }
 

@@ -45,21 +45,21 @@ METAL_FUNC uint halves(uint first, uint second, int which) {
   return ((first >> (16 * which)) & 0xffffu) | (second >> (16 * which) << 16);
 }
 
-// The right operand of multiply(), from this lane's two elements of a tile.
-template <typename E>
-METAL_FUNC Pair<E> right_operand(float first, float second) {
-  return {first, second};
+// Right operands wait in threadgroup memory as pairs, 32 for each 8 columns. This is the lane's.
+METAL_FUNC int operand_slot(int lane) {
+  return 8 * tile_quad(lane) + tile_row(lane);
 }
 
-// What right_operand() loses to rounding.
-template <typename E>
-struct Residue {
-  CONSTANT_INT NEEDED = 0;
-};
+// Twice the slot of row `k` and `column`, plus its place in that pair.
+METAL_FUNC uint operand_place(uint k, uint column) {
+  return column / 2 * 16 + 2 * k + column % 2;
+}
 
-template <typename E>
-METAL_FUNC float residue(float) {
-  return 0.0f;
+// Shifts and conversions from integers are slow on an Apple GPU, but it reads a half as a float
+// for free. So codes become halves by a mask and an OR: the half 0x6400 | x is 1,024 + x, and
+// 0x5400 | 16 x is 64 + x. The offsets go into the lows. All of it is exact in a float.
+METAL_FUNC Pair<half> offset_by_1024(uint codes) {
+  return pair_of_word<half>(codes | 0x64006400u);
 }
 
 // What the codes in the two halves of a word stand for: low + code * step, divided by SHRINK.
@@ -73,19 +73,24 @@ struct Levels {
 // Each half of `groups` is a byte of low / 16 + 128, then a byte of step.
 template <typename E>
 METAL_FUNC Levels<E> levels_of(uint groups) {
+  const Pair<half> low = offset_by_1024(groups & 0x00ff00ffu);
+  const Pair<half> step = offset_by_1024((groups >> 8) & 0x00ff00ffu);
   return {
-      {float(groups & 255u) * 16.0f - 2048.0f, float((groups >> 16) & 255u) * 16.0f - 2048.0f},
-      {float((groups >> 8) & 255u), float(groups >> 24)}};
+      {fma(low.first, 16.0f, -18432.0f), fma(low.second, 16.0f, -18432.0f)},
+      {step.first - 1024.0f, step.second - 1024.0f}};
 }
 
 // Code `which` of each half of `word`.
 template <int BITS, typename E>
 METAL_FUNC Pair<E> pair_of_codes(Levels<E> levels, uint word, int which) {
-  const uint codes = word >> (BITS * which);
-  const uint mask = (1u << BITS) - 1u;
+  const uint bytes = BITS * which < 8 ? word : word >> 8;
+  const bool high = BITS == 4 && which % 2;
+  const Pair<half> codes = high ? pair_of_word<half>((bytes & 0x00f000f0u) | 0x54005400u)
+                                : offset_by_1024(bytes & (0x00010001u * ((1u << BITS) - 1u)));
+  const float offset = high ? -64.0f : -1024.0f;
   return {
-      fma(float(codes & mask), levels.step.first, levels.low.first),
-      fma(float((codes >> 16) & mask), levels.step.second, levels.low.second)};
+      fma(codes.first, levels.step.first, fma(offset, levels.step.first, levels.low.first)),
+      fma(codes.second, levels.step.second, fma(offset, levels.step.second, levels.low.second))};
 }
 
 // c (16 x 8) += a (16 x 16) * b (16 x 8), in tiles:   c[0..1]     a[0] a[2]     b[0]
@@ -107,6 +112,46 @@ METAL_FUNC void multiply(thread float* c, const thread Pair<E>* a, const thread 
       c[2 * m + 1] = sum.y;
     }
   }
+}
+
+// A lane's share of the weights of 16 tokens and 8 columns: floats, or E where those do not fit.
+template <typename E, int PRECISE>
+struct Weights {
+  typename Either<PRECISE != 0, uint4, uint2>::type words;
+};
+
+template <typename E>
+METAL_FUNC uint word_of(float first, float second) {
+  return uint(as_type<ushort>(static_cast<E>(first))) | (uint(as_type<ushort>(static_cast<E>(second))) << 16);
+}
+
+template <typename E, int PRECISE>
+METAL_FUNC Weights<E, PRECISE> weights_of(const thread float* four) {
+  Weights<E, PRECISE> weights;
+  if constexpr (PRECISE != 0) {
+    weights.words.x = as_type<uint>(four[0]);
+    weights.words.y = as_type<uint>(four[1]);
+    weights.words.z = as_type<uint>(four[2]);
+    weights.words.w = as_type<uint>(four[3]);
+  } else {
+    weights.words.x = word_of<E>(four[0], four[1]);
+    weights.words.y = word_of<E>(four[2], four[3]);
+  }
+  return weights;
+}
+
+template <typename E, int PRECISE>
+METAL_FUNC void
+add_weighted(thread float* c, const thread Pair<E>* a, Weights<E, PRECISE> weights, int lane) {
+  Pair<E> b[2];
+  if constexpr (PRECISE != 0) {
+    b[0] = {as_type<float>(weights.words.x), as_type<float>(weights.words.y)};
+    b[1] = {as_type<float>(weights.words.z), as_type<float>(weights.words.w)};
+  } else {
+    b[0] = pair_of_word<E>(weights.words.x);
+    b[1] = pair_of_word<E>(weights.words.y);
+  }
+  multiply(c, a, b, lane);
 }
 
 } // namespace kv

@@ -25,10 +25,12 @@ struct float2 {
 
 template <typename To, typename From> To as_type(From);
 template <typename T> T simd_shuffle_xor(T, ushort);
+template <typename T> T simd_shuffle(T, ushort);
 float simd_sum(float);
 namespace fast { float exp2(float); }
 namespace precise { float tanh(float); }
-enum class mem_flags { mem_threadgroup };
+enum class mem_flags { mem_threadgroup, mem_device };
+void simdgroup_barrier(mem_flags);
 void threadgroup_barrier(mem_flags);
 
 template <typename T, int ROWS, int COLUMNS>

@@ -96,8 +96,19 @@ struct Position {
 extern "C" const uint (*emulator_exchange(const uint* words, int site, uint* lane))[4];
 extern "C" void emulator_barrier(int site);
 
-enum class mem_flags { mem_threadgroup };
+enum class mem_flags { mem_threadgroup, mem_device };
 inline void threadgroup_barrier(mem_flags, int site = __builtin_LINE()) { emulator_barrier(site); }
+
+inline void simdgroup_barrier(mem_flags, int site = __builtin_LINE()) {
+  uint lane, words[4] = {};
+  emulator_exchange(words, site, &lane);
+}
+
+template <typename T>
+T simd_shuffle(T value, ushort source, int site = __builtin_LINE()) {
+  uint lane, words[4] = {as_type<uint>(value)};
+  return as_type<T>(emulator_exchange(words, site, &lane)[source][0]);
+}
 
 template <typename T>
 T simd_shuffle_xor(T value, ushort mask, int site = __builtin_LINE()) {

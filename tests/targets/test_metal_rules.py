@@ -119,7 +119,7 @@ def test_the_largest_heads_fit_threadgroup_memory(generated):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("const threadgroup float* mine", "const device float* mine", "cannot initialize"),
+        ("threadgroup float* results", "device float* results", "cannot initialize"),
         ("const device int* fields = kv::", "const thread int* fields = kv::", "cannot initialize"),
         ("const device int32_t* plan", "const constant int32_t* plan", "address space"),
         (
@@ -127,7 +127,7 @@ def test_the_largest_heads_fit_threadgroup_memory(generated):
             "reinterpret_cast<const uint4*>",
             "space|not allowed",
         ),
-        ("begin_sweep(thread Sweep& sweep", "begin_sweep(Sweep& sweep", "no address space"),
+        ("raise_tops(thread Sweep& sweep", "raise_tops(Sweep& sweep", "no address space"),
         ("float product = 0.0f", "double product = 0.0f", "lacks or reserves"),
         ("float product = 0.0f", "float product = 0.0", "double literal"),
         ("simd_sum(product)", "simd_product_of(product)", "no precedent"),
