@@ -45,7 +45,7 @@ class Attachment:
         """For a copy of the model, which may get other weights and so needs a pool of its own."""
         other = memo[id(self)] = copy.copy(self)
         other.model, other.own_make_cache = copy.deepcopy((self.model, self.own_make_cache), memo)
-        other.modules, other.pool, other.weights = routing.install(self.model), None, None
+        other.modules, other.pool, other.weights = copy.deepcopy(self.modules, memo), None, None
         return other
 
     def _stock_caches(self) -> list[Any]:

@@ -9,6 +9,7 @@ Rows are padded on the left so that the new tokens line up, as in mlx-lm's batch
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import mlx.core as mx
 
@@ -60,17 +61,26 @@ class CausalMask:
     @cached_property
     def value(self) -> mx.array | str | None:
         """The mask for dense() keys, in the forms that mlx-lm's caches give."""
+        n_keys = max(_starts(self.retention, self.offsets)) + self.n_tokens
+        if self._only_causal and self.n_tokens > 1 and not self.as_array:
+            return "causal"
+        return self.between(0, n_keys)
+
+    @cached_property
+    def _only_causal(self) -> bool:
+        starts = _starts(self.retention, self.offsets)
+        windows = [w for w in (self.retention.window, self.window) if w is not None]
+        return min(starts) == max(starts) and all(starts[0] + self.n_tokens <= w for w in windows)
+
+    def between(self, start: int, stop: int) -> mx.array | None:
+        """The mask for these of the dense() keys, or None if it would hide none of them."""
         starts, keep = _starts(self.retention, self.offsets), self.retention.keep
         longest = max(starts)
-        windows = [w for w in (self.retention.window, self.window) if w is not None]
-        ragged, n_keys = min(starts) < longest, longest + self.n_tokens
-        if not ragged and all(n_keys <= window for window in windows):
-            if self.n_tokens == 1:
-                return None
-            if not self.as_array:
-                return "causal"
-        seen = mx.arange(n_keys)
-        distance = mx.arange(longest, n_keys)[:, None] - seen
+        if self._only_causal and stop <= longest + 1:
+            return None
+        seen = mx.arange(start, stop)
+        distance = mx.arange(longest, longest + self.n_tokens)[:, None] - seen
+        ragged = min(starts) < longest
         padding = longest - mx.array(starts).reshape(-1, *[1] * (self.rank - 1)) if ragged else 0
         position = seen - padding
         mask = (distance >= 0) & (position >= 0)
@@ -78,3 +88,12 @@ class CausalMask:
         if self.window is None or self.implied_by(self.retention.window):
             return mask
         return mask & (distance < self.window)
+
+
+def is_causal(mask: Any, window: int | None, n_tokens: int) -> bool:
+    """Whether `mask` asks for just what KVCache.attend() does on a layer with this window."""
+    if isinstance(mask, CausalMask):
+        return mask.implied_by(window)
+    if n_tokens == 1:
+        return mask is None or isinstance(mask, str)
+    return isinstance(mask, str) and window is None

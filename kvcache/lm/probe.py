@@ -15,6 +15,7 @@ from mlx_lm.models import cache as stock
 from ..cache import KVCache
 from ..errors import StepError
 from ..spec.formats import DTYPES
+from .families.rehearsal import Rehearsal
 from .group import Group
 from .layer import KVCacheLayer, leaves
 
@@ -165,9 +166,11 @@ def probe(model: Any, forward: Forward, make_stock: Callable[[], list[Any]]) -> 
     """`forward` is the model's own __call__, with attention routed."""
     if any(getattr(part, "pipeline_size", 1) > 1 for part in model.modules()):
         return Profile("it is split into a pipeline, whose ranks order their sends by the cache")
+    rehearsal = Rehearsal(model)
     try:
         caches = make_stock()
-        wanted = _logits(forward, caches)
+        with rehearsal.recording():
+            wanted = _logits(forward, caches)
     except Exception as error:  # The model is the user's, and may need more than tokens.
         return Profile(f"it does not run on plain tokens ({_describe(error)})")
     found = list(leaves(caches))
@@ -180,12 +183,16 @@ def probe(model: Any, forward: Forward, make_stock: Callable[[], list[Any]]) -> 
 
     trial = _Trial(forward, make_stock, wanted)
     profile = Profile("", len(found), taken, others, _shape([found[p] for p in taken]), routed=True)
-    if reason := trial.objection(profile):
+    reason: str | None = "its attention differs from the one that kvcache has for its family"
+    if rehearsal.agrees():
+        with rehearsal.replaying():
+            reason = trial.objection(profile)
+    if reason:
         profile = replace(profile, routed=False, reason=reason)
         if reason := trial.objection(profile):
             return replace(untouched, reason=reason)
     profile = replace(profile, reused_layers=frozenset(trial.reused))
-    if not profile.routed:
+    if not profile.routed or rehearsal.modules:  # After detach(), they run their own code.
         # Attention by hand may give its scores an axis for the query groups, as Gemma 2's does.
         # A batch's mask then needs that axis too, or its rows would line up with the KV heads.
         grouped = replace(profile, mask_rank=5)

@@ -29,7 +29,8 @@ PATHS = {
     **dict.fromkeys(["llama", "qwen2", "qwen3", "qwen3_moe", "mistral_sliding", "phi3"], "fused"),
     **dict.fromkeys(["gemma3_text", "gemma3n", "gemma4_text", "gpt_oss", "cohere2"], "fused"),
     **dict.fromkeys(["qwen3_next", "lfm2", "falcon_h1"], "fused"),
-    **dict.fromkeys(["gemma2", "deepseek_v3"], "ops"),
+    **dict.fromkeys(["gemma2", "deepseek_v3"], "fused"),
+    "plamo": "ops",
     **dict.fromkeys(["mamba", "plamo3"], "own"),
 }
 

@@ -1,0 +1,36 @@
+"""What a family is given, and the reshaping that all of them need."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from ..masks import CausalMask
+
+
+class History(Protocol):
+    """One layer of a cache. A family calls either attend() or extend(), once."""
+
+    offset: int | mx.array
+
+    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
+        """KVCache.attend(), without its `layer` and `lengths`."""
+
+    def extend(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array, CausalMask]:
+        """Store the tokens, and give all that they see."""
+
+    def prefers(self, extending: Callable[[int], bool]) -> bool:
+        """Whether to extend(). `extending` answers that, given the number of tokens held."""
+
+
+Family = Callable[..., mx.array]
+"""Takes the module, a History, and the module's arguments but for its mask and its cache."""
+
+
+def split_heads(x: mx.array, head_dim: int) -> mx.array:
+    """[batch, tokens, heads * head_dim] as [batch, heads, tokens, head_dim]."""
+    return mx.unflatten(x, -1, (-1, head_dim)).swapaxes(1, 2)
+
+
+def join_heads(x: mx.array) -> mx.array:
+    return x.swapaxes(1, 2).flatten(2)
