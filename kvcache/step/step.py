@@ -43,7 +43,7 @@ class Step:
     def fused(self) -> bool:
         """Asked once room is secured, since that decides what a long write overwrites."""
         target, retention = self.store.target, self.spec.retention
-        if not self.n_tokens or self.scoring.latent:
+        if not self.n_tokens:
             return False
         if self.writes and self.store.overruns(self.kind, max(self.counts)):
             return False
