@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 SUITES = [
     "append",
+    "first_use",
 ]
 
 

@@ -400,7 +400,8 @@ class KVCache:
         """A copy outside any pool, with its rows converted to these bits."""
         bits: dict[str, Any] = {"key_bits": key_bits, "value_bits": value_bits}
         layout = Layout(**self.options | bits)
-        return self._restore(snapshot.converted(self._snapshot(self.metadata), layout), self.target)
+        target = None if self.target_reason else self.target  # That reason held for the old format.
+        return self._restore(snapshot.converted(self._snapshot(self.metadata), layout), target)
 
     @classmethod
     def _restore(
@@ -477,6 +478,11 @@ class KVCache:
         return self._store.target.name
 
     @property
+    def target_reason(self) -> str:
+        """Why an automatic choice took "ops" over the kernels, or "" if it did not."""
+        return targets.reason_for(self._store.target)
+
+    @property
     def state(self) -> list[mx.array]:
         """Arrays whose evaluation finishes all pending work. Their contents mean nothing."""
         return self._store.tickets()
@@ -502,5 +508,5 @@ def _contiguous_store(
     layout: Layout, target: str | None, n_rows: int, capacity: int, reserve: int | None
 ) -> Store:
     refuse_transforms()
-    runner = targets.resolve(target, [spec.format for spec in layout.kinds])
+    runner = targets.for_cache(target, layout, KVCache)
     return ContiguousStore(layout, runner, n_rows, capacity, reserve)

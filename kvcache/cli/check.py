@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 import ml_dtypes
 import mlx.core as mx
@@ -14,17 +13,14 @@ from .. import targets
 from ..cache import KVCache
 from ..errors import CacheOverflowError
 from ..spec.arguments import TARGET_VARIABLE
-from ..spec.formats import Format
 from ..standalone import copy, kv_cache_copy, saxpy
-from ..targets import selftest
+from ..targets import memo, selftest
 from ..targets.base import Target
 from ..targets.kernels import KernelTarget
 from ..targets.selftest import SelfTestFailure, expect
 from . import options
 
 HELP = "run the kernels' reference cases on this machine"
-
-_RACE_REPEATS = 20
 
 
 def _bfloat16(values: np.ndarray) -> mx.array:
@@ -97,15 +93,11 @@ def _cases(target: Target) -> dict[str, Callable[[], None]]:
         "append and read, wrapped ring": _ring,
     }
     if isinstance(target, KernelTarget):
-        for name, record_format, paged in (
-            ("bfloat16", Format(mx.bfloat16, 128, 128), False),
-            ("float16, paged", Format(mx.float16, 64, 64), True),
-            ("float32", Format(mx.float32, 64, 64), False),
-            ("8 and 4 bits", Format(mx.bfloat16, 128, 128, 8, 4), False),
-        ):
-            check = partial(selftest.check_format, target, record_format, paged)
-            cases[f"attend, append, gather: {name}"] = check
-        cases["forced ordering races"] = partial(selftest.check_ordering, target, _RACE_REPEATS)
+        cases |= selftest.whole(target)
+        if (tuned := targets.tuned(target)) is not target:
+            cases |= {
+                f"{title} (tuned)": case for title, case in selftest.of_formats(tuned).items()
+            }
     return cases
 
 
@@ -126,8 +118,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     target, n_failed = targets.untested(args.target), 0
-    print(f"device  {mx.device_info().get('device_name', 'unknown')}")
-    print(f"target  {target.name} (MLX {mx.__version__})\n")  # type: ignore[attr-defined]
+    print(f"device  {memo.device_name()}")
+    print(f"target  {target.name} (MLX {memo.mlx_version()})\n")
     cases = _cases(target)
     with _no_fallback(target):
         for title, case in cases.items():
@@ -140,4 +132,6 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
     print(f"\n{len(cases) - n_failed} of {len(cases)} passed.")
     if target.name == "ops":
         print("This target runs no kernels, so there is no ordering race to force.")
+    if n_failed:
+        memo.Memo(target.name).forget()  # No later process may rely on an earlier pass.
     return 1 if n_failed else 0

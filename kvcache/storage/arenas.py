@@ -38,7 +38,7 @@ class Arenas:
         self.blocks = BlockAllocator(self.pages_in(max_bytes), max(geometry.block_pages))
         n_pages = self.rung(0)
         require_memory(n_pages * geometry.page_bytes, n_pages * geometry.arena_page_bytes, _ADVICE)
-        self.target = targets.resolve(target, [spec.format for spec in layout.kinds], paged=True)
+        self.target = targets.for_pool(target, layout, [p.piece_tokens for p in geometry.packings])
         self._page = Opaque(geometry.arena_page_bytes, layout.kinds[0].format.record_dtype)
         self.allocations = [self._allocate(n_pages) for _ in range(geometry.n_arenas)]
         self.regions = [

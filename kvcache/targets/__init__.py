@@ -1,27 +1,53 @@
-"""Choose what runs the operations, and prove on first use that it works."""
+"""Choose what runs the operations, and prove on first use that it works and is worth using."""
 
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import asdict
+from functools import partial
 
 import mlx.core as mx
 
 from ..errors import KVCacheError
 from ..spec.arguments import TARGETS, requested_target
-from ..spec.formats import Format
-from . import selftest
+from ..spec.layout import Layout
+from ..spec.versions import TESTED, is_tested
+from . import memo, race, selftest, timing, tuning
 from .base import Target
 from .kernels import KernelTarget
+from .memo import Memo
 from .ops import OpsTarget
+from .selftest import Use
+from .tuning import Tuning
 
 _targets: dict[str, Target] = {
     "metal": KernelTarget("metal"),
     "cuda": KernelTarget("cuda"),
     "ops": OpsTarget(),
 }
-_failures: dict[tuple[str, Format | None, bool], str | None] = {}
+# What this process knows. An answer never changes by itself, so caches of one shape get one
+# target, and can be joined.
+_tunings: dict[str, Tuning | None] = {}
+_failures: dict[tuple[object, ...], str | None] = {}
+_races: dict[tuple[object, ...], float | None] = {}
+_on_trial: dict[str, Tuning] = {}
 _warned: set[str] = set()
 _lock = threading.RLock()
+
+
+class _Substitute(OpsTarget):
+    """`ops`, where an automatic choice has passed the kernels over."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
+
+
+def reason_for(target: Target) -> str:
+    """Why an automatic choice passed the kernels over, or "" if it did not."""
+    return target.reason if isinstance(target, _Substitute) else ""
 
 
 def available(name: str) -> bool:
@@ -43,38 +69,141 @@ def untested(name: str | None) -> Target:
     return _targets[name]
 
 
-def resolve(name: str | None, formats: Iterable[Format] = (), paged: bool = False) -> Target:
-    """A target that has passed its self-test for these formats.
+def for_pool(name: str | None, layout: Layout, piece_tokens: Sequence[int]) -> Target:
+    """The target for a pool whose kinds of layer have pieces of these lengths."""
+    return resolve(name, list(map(Use.of, layout.kinds, piece_tokens)))
+
+
+def for_cache(name: str | None, layout: Layout, make: timing.MakeCache) -> Target:
+    """The target for contiguous storage. `make` is KVCache, for the race on first use."""
+    target = resolve(name, list(map(Use.of, layout.kinds)))
+    if isinstance(target, KernelTarget) and requested_target(name) is None:
+        ratio = raced(target, layout, make)
+        if ratio is not None and ratio >= race.CLEAR_LOSS:
+            return _Substitute(
+                f'the "{target.name}" kernels took {ratio:.1f} times as long as stock attention '
+                "on this device"
+            )
+    return target
+
+
+def resolve(name: str | None, uses: Sequence[Use] = ()) -> Target:
+    """A target that has passed its self-test for these uses.
 
     One that was chosen automatically falls back to `ops` if it fails; a named one raises.
     """
     target = untested(name)
     if not isinstance(target, KernelTarget):
         return target
-    for record_format in (None, *formats):
-        failure = _failure(target, record_format, paged and record_format is not None)
-        if failure is None:
-            continue
-        message = f'The "{target.name}" target failed its self-test: {failure}.'
-        if requested_target(name) is not None:
-            raise KVCacheError(f'{message} Use target="ops", and run `python -m kvcache check`.')
-        if target.name not in _warned:
-            _warned.add(target.name)
-            warnings.warn(f'{message} Falling back to "ops".', RuntimeWarning, stacklevel=3)
-        return _targets["ops"]
+    with _lock:
+        # A tuning that suits one head size may be too large for another.
+        for runner in [tuned(target)] if _on_trial else dict.fromkeys([tuned(target), target]):
+            if (failure := _first_failure(runner, uses)) is None:
+                return runner
+    failed = f'"{target.name}" target failed its self-test: {failure}'
+    if requested_target(name) is not None:
+        raise KVCacheError(f'The {failed}. Use target="ops", and run `python -m kvcache check`.')
+    _warn_once(target.name, f'The {failed}. Falling back to "ops".')
+    return _Substitute(f"the {failed.splitlines()[0]}")
+
+
+def _warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _first_failure(target: KernelTarget, uses: Sequence[Use]) -> str | None:
+    checks: dict[object, Callable[[], None]] = {}
+    if not is_tested("mlx", version := memo.mlx_version()):
+        _warn_once(
+            "mlx",
+            f"kvcache was tested on MLX {' to '.join(TESTED['mlx'])}, not on {version}. Its "
+            "kernels run only if they pass their whole self-test, which is slow the first time.",
+        )
+        checks.update(selftest.whole(target).items())
+    checks["ordering"] = partial(selftest.check_ordering, target)
+    checks.update((use, partial(selftest.check_use, target, use)) for use in uses)
+    return next(filter(None, (_failure(target, *check) for check in checks.items())), None)
+
+
+def _failure(target: KernelTarget, subject: object, check: Callable[[], None]) -> str | None:
+    """Only a pass outlives the process: a failure may have been a lack of memory."""
+    key = target.name, target.tuning, subject
+    with suppress(KeyError):
+        return _failures[key]
+    known, question = Memo(target.name), f"self-test of {subject} with {target.tuning}"
+    try:
+        if known.recall(question) != "passed":
+            check()
+            known.remember(question, "passed")
+        _failures[key] = None
+    except Exception as error:  # whatever a compiler or a driver raises
+        _failures[key] = str(error).strip()[:2000] or type(error).__name__
+    return _failures[key]
+
+
+def raced(
+    target: KernelTarget, layout: Layout, make: timing.MakeCache, again: bool = False
+) -> float | None:
+    """How many times as long as `ops` the target takes on this shape, or None without a race."""
+    key = target.name, target.tuning, *layout.kinds, *layout.kind_of
+    with _lock:
+        if not again:
+            with suppress(KeyError):
+                return _races[key]
+        _races[key] = _race(target, layout, make, again)
+        return _races[key]
+
+
+def _race(
+    target: KernelTarget, layout: Layout, make: timing.MakeCache, again: bool
+) -> float | None:
+    if (course := race.course(layout)) is None:
+        return None
+    layers, n_tokens = course
+    shape = timing.shape_of([layer.spec for layer in layers], n_tokens)
+    known, question = Memo(target.name), f"race of {shape} with {target.tuning}"
+    ratio = None if again else known.recall(question)
+    if not isinstance(ratio, float):
+        try:
+            ratio = race.run(target.name, layers, n_tokens, make)
+        except (KVCacheError, RuntimeError, MemoryError):  # No room. The kernels are sound.
+            return None
+        finally:
+            mx.clear_cache()
+        known.remember(question, ratio)
+    return ratio
+
+
+def tuned(target: KernelTarget) -> KernelTarget:
+    """The target with the tuning that was found best for this device, if there is one."""
+    name = target.name
+    with _lock:
+        if name not in _tunings:
+            fields = Memo(name, lasting=True).recall("tuning")
+            _tunings[name] = next((t for t in tuning.candidates(name) if asdict(t) == fields), None)
+        best = _on_trial.get(name, _tunings[name])
+    if best is None or best == target.tuning:
+        return target
+    target = copy(target)
+    target.tuning = best
     return target
 
 
-def _failure(target: KernelTarget, record_format: Format | None, paged: bool) -> str | None:
-    key = target.name, record_format, paged
+@contextmanager
+def trying(name: str, candidate: Tuning) -> Iterator[None]:
+    """Caches made inside keep this tuning. If it fails the self-test, no other stands in."""
     with _lock:
-        if key not in _failures:
-            try:
-                if record_format is None:
-                    selftest.check_ordering(target)
-                else:
-                    selftest.check_format(target, record_format, paged)
-                _failures[key] = None
-            except Exception as error:  # whatever a compiler or a driver raises
-                _failures[key] = str(error).strip()[:2000] or type(error).__name__
-        return _failures[key]
+        try:
+            _on_trial[name] = candidate
+            yield
+        finally:
+            _on_trial.clear()
+
+
+def adopt(name: str, best: Tuning) -> bool:
+    """Use this tuning from now on. Returns whether it could be saved for later processes."""
+    with _lock:
+        _tunings[name] = best
+    return Memo(name, lasting=True).remember("tuning", asdict(best))

@@ -1,28 +1,75 @@
 """Checks that a GPU runs the kernels as written. Each raises SelfTestFailure if it does not.
 
 Writing through an input is outside MLX's contract, so a compiler or a scheduler may one day drop
-or reorder those writes. These checks read every kind of write back in a later launch.
+or reorder those writes. These checks read every kind of write back in a later launch, and compare
+attention with numpy's. They draw their numbers from numpy too, to leave MLX's random state alone.
 """
 
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ..spec.formats import Format
 from ..spec.layout import LayerSpec
-from ..spec.retention import BLOCK_TOKENS, Global
-from .base import Region, Scoring, Target
+from ..spec.retention import Global, Retention, Sliding
+from .base import Region, Scoring
 from .kernels import KernelTarget
-from .ops import OpsTarget
 from .plan import Plan, RowPlan, Run
+from .timing import looks_latent
 
 _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
+_RACE_REPEATS = 20
+_HEADS, _KEEP, _SLACK = 2, 3, 24
+_LATENT_GROUP = 20
+# A share of a vector's length. Rounding to bfloat16 costs about a fifth of this, and one token too
+# many or too few in 300 costs several times as much.
+_TOLERANCE = 0.02
 
 
 class SelfTestFailure(Exception):
     pass
+
+
+class Use(NamedTuple):
+    """What a cache asks of the kernels, as far as it is known when the cache is made."""
+
+    format: Format
+    piece_tokens: int = 0
+    """That of a pool, or 0 for contiguous storage."""
+    latent: bool = False
+
+    @classmethod
+    def of(cls, spec: LayerSpec, piece_tokens: int = 0) -> "Use":
+        return cls(spec.format, piece_tokens, looks_latent(spec))
+
+
+class _Call(NamedTuple):
+    what: str
+    group: int
+    """Query heads per KV head."""
+    counts: tuple[int, int]
+    """New tokens in the long row and in the short one."""
+    least_split: int | None
+    sinks: bool = False
+    softcap: float | None = None
+    latent: bool = False
+    spread: float = 1.5
+    """Of the scores. At this one the running maximum keeps rising, and yet most tokens count."""
+
+
+_WHOLE_ROW = _Call("fused attention", 4, (1, 1), None)
+_SPLIT = _Call("fused attention in splits", 4, (1, 1), 128)
+# Its 60 columns take two threadgroups, and leave the second one's last tile half empty.
+_SEVERAL = _Call("fused attention with several queries and sinks", 12, (5, 2), 160, True, 4.0)
+_LONG = _Call("fused attention with many queries", 1, (13, 9), 16)
+_CALLS = _WHOLE_ROW, _SPLIT, _SEVERAL, _LONG
+# Without the right maximum these overflow. Quantized keys are too rough for them.
+_STEEP = _Call("fused attention with large scores", 4, (1, 1), 128, spread=100)
 
 
 def _on_host(array: mx.array | np.ndarray) -> np.ndarray:
@@ -31,67 +78,210 @@ def _on_host(array: mx.array | np.ndarray) -> np.ndarray:
     return array.astype(np.float64)
 
 
-def expect(what: str, got: mx.array, wanted: mx.array | np.ndarray, tolerance: float = 0.0) -> None:
-    """Compared in numpy, so that the verdict rests on as little of the device as possible."""
+def _difference(what: str, got: mx.array, wanted: mx.array | np.ndarray) -> np.ndarray:
+    """In numpy, so that the verdict rests on as little of the device as possible."""
     if got.shape != wanted.shape:
         raise SelfTestFailure(f"{what} has shape {got.shape} instead of {wanted.shape}")
-    error = np.abs(_on_host(got) - _on_host(wanted)).max()
-    if not error <= tolerance:
+    with np.errstate(invalid="ignore"):
+        return np.abs(_on_host(got) - _on_host(wanted))
+
+
+def expect(what: str, got: mx.array, wanted: mx.array | np.ndarray) -> None:
+    if (error := _difference(what, got, wanted).max()) != 0:
         raise SelfTestFailure(f"{what} is off by {error:.3g}")
 
 
-def _noise(seed: int, n_tokens: int, dim: int, dtype: mx.Dtype) -> mx.array:
-    # From numpy, to leave MLX's random state as the user seeded it.
-    rows = np.random.default_rng(seed).standard_normal((1, 1, n_tokens, dim), np.float32)
-    return mx.array(rows).astype(dtype)
+def _expect_near(what: str, got: mx.array, wanted: np.ndarray, axis: int | None) -> None:
+    """Each vector along `axis`, or the whole array, is within the tolerance."""
+    errors = np.linalg.norm(_difference(what, got, wanted), axis=axis)
+    error = np.max(errors / np.maximum(np.linalg.norm(wanted, axis=axis), 1e-30))
+    if not error <= _TOLERANCE:
+        raise SelfTestFailure(f"{what} is off by {100 * error:.3g}%")
 
 
-def check_format(target: KernelTarget, record_format: Format, paged: bool) -> None:
-    """Write by append, by fused attention and by transfer; compare with the `ops` target."""
-    spec, n_old = LayerSpec(1, record_format, Global()), BLOCK_TOKENS + 3
-    keys = _noise(0, n_old + 2, record_format.key_dim, record_format.dtype)
-    values = _noise(1, n_old + 2, record_format.value_dim, record_format.dtype)
-    query = _noise(2, 1, record_format.key_dim, record_format.dtype)
-    scoring = Scoring(record_format.key_dim**-0.5)
-    table = mx.array([BLOCK_TOKENS, 0] + [0] * 6).reshape(1, 8, 1) if paged else None
-    strips, slots = (2, BLOCK_TOKENS) if paged else (1, 2 * BLOCK_TOKENS)
+def _noise(rng: np.random.Generator, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
+    """[rows, heads, tokens, dim], lying token by token as a model's projections do."""
+    rows, heads, tokens, dim = shape
+    drawn = rng.standard_normal((rows, tokens, heads, dim), np.float32)
+    return mx.array(drawn).astype(dtype).swapaxes(1, 2)
 
-    def plan(start: int, count: int) -> Plan:
-        return Plan(spec, [RowPlan(0, start, count, 0)], table, BLOCK_TOKENS * paged)
 
-    def filled(runner: Target, n_tokens: int) -> Region:
-        region = runner.paged_region(runner.allocate(strips, slots, record_format), 0)
-        runner.append(region, plan(0, n_tokens), keys, values)
-        return region
+def _attention(
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    start: int,
+    retention: Retention,
+    scoring: Scoring,
+    sinks: np.ndarray | None,
+) -> np.ndarray:
+    """Of one row's [heads, tokens, dim] arrays, with the first query at `start`."""
+    if scoring.latent:
+        keys, values = np.concatenate([keys, values], axis=-1), keys
+    n_heads, n_queries, dim = queries.shape
+    scores = queries.reshape(_HEADS, -1, dim) @ keys.swapaxes(1, 2) * scoring.scale
+    if scoring.softcap is not None:
+        scores = np.tanh(scores / scoring.softcap) * scoring.softcap
+    at, behind = start + np.arange(n_queries)[:, None], np.arange(keys.shape[1])
+    seen = (behind <= at) & ((behind < retention.keep) | (at - behind < retention.span))
+    weights = np.exp(scores).reshape(n_heads, n_queries, -1) * seen
+    totals = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    out = (weights / totals).reshape(scores.shape) @ values
+    return out.reshape(n_heads, n_queries, -1)
 
-    wanted = OpsTarget().gather(filled(OpsTarget(), n_old + 2), plan(0, n_old + 2))[:2]
-    exact = 0.05 if record_format.quantized else 0.0
-    fused = target.fuses(spec)
-    region = filled(target, n_old if fused else n_old + 2)
-    if fused:
-        splitting = copy(target)
-        splitting.tuning = replace(target.tuning, whole_row=0, least_split=16)
-        for position, runner in enumerate((target, splitting), n_old):
-            new = np.s_[:, :, position : position + 1]
-            out = runner.attend(
-                region, plan(position, 1), scoring, query, keys[new], values[new], None
+
+class _Layer:
+    """A sliding layer with two rows. The first fills its window, and the second is short.
+
+    Without pages the long row has come round its ring. With them, the pieces are shuffled, and
+    lie among those of another layer.
+    """
+
+    def __init__(
+        self, target: KernelTarget, record_format: Format, piece_tokens: int, window: int
+    ) -> None:
+        self.target, self.rng = target, np.random.default_rng(0)
+        self.spec = LayerSpec(_HEADS, record_format, Sliding(window, _KEEP, _SLACK))
+        self.held = [0, 0]
+        self._piece_tokens, self._phases = piece_tokens, (window // 2 + 1, 0)
+        n_slots = self.spec.retention.slots(0)
+        self._table, self._size = None, (2 * _HEADS, n_slots)
+        if piece_tokens:
+            n_pieces = max(-(-(n_slots + self._phases[0]) // piece_tokens), 2)
+            order = self.rng.permutation(4 * n_pieces).reshape(2, n_pieces, 2)
+            self._table = mx.array(order * _HEADS * piece_tokens, mx.int32)
+            self._size = 1, order.size * _HEADS * piece_tokens
+        self.region = self._allocate()
+        self.tokens = [
+            _noise(self.rng, (2, _HEADS, n_slots, side.dim), record_format.dtype)
+            for side in record_format.sides
+        ]
+
+    def _allocate(self) -> Region:
+        return self.target.paged_region(self.target.allocate(*self._size, self.spec.format), 1)
+
+    def plan(self, starts: dict[int, int], counts: Sequence[int]) -> Plan:
+        rows = []
+        for (row, start), count in zip(starts.items(), counts, strict=True):
+            gap = self.spec.retention.oldest_seen(start) - _KEEP
+            rows.append(RowPlan(row, start - gap, count, self._phases[row] + gap))
+        return Plan(self.spec, rows, self._table, self._piece_tokens)
+
+    def advance(self, counts: Sequence[int]) -> tuple[Plan, mx.array, mx.array]:
+        """The plan, the keys and the values for each row's next tokens."""
+        plan = self.plan(dict(enumerate(self.held)), counts)
+        keys, values = (
+            mx.stack([side[row, :, n : n + max(counts)] for row, n in enumerate(self.held)])
+            for side in self.tokens
+        )
+        self.held = [n + count for n, count in zip(self.held, counts, strict=True)]
+        return plan, keys, values
+
+    def gather(self, row: int) -> tuple[mx.array, mx.array]:
+        seen = self.target.gather(self.region, self.plan({row: 0}, [self.held[row]]))
+        return seen.keys, seen.values
+
+    def transferred(self) -> Sequence[mx.array]:
+        """The long row, picked out of a copy of storage by the host.
+
+        Kernels that all look in the same wrong place would agree with one another.
+        """
+        moved, (n_strips, n_slots) = self._allocate(), self._size
+        runs = [Run(0, 0, 5), Run(0, 5, n_slots - 5)]
+        moves = list(zip(runs, runs, strict=True))
+        self.target.transfer(
+            self.region.allocation, moved.allocation, moves, n_strips, self.spec.format
+        )
+        records = self.target.surrender(moved.allocation, self.spec.format).flatten(0, 1)
+        positions, heads = np.arange(self.held[0]), np.arange(_HEADS)[:, None]
+        slots = np.where(positions < _KEEP, positions, positions + self._phases[0])
+        if self._table is None:
+            places = heads * n_slots + np.where(slots < n_slots, slots, slots - n_slots + _KEEP)
+        else:
+            pieces, within = np.divmod(slots, self._piece_tokens)
+            places = np.array(self._table)[0, pieces, 1] + heads * self._piece_tokens + within
+        return self.spec.format.decode(records[mx.array(places[None], mx.int32)])
+
+    def expect_rows(self, what: str, got: Sequence[mx.array], row: int, first: int = 0) -> None:
+        """`got` must be the row's kept tokens, and then the newest from `first` more on."""
+        record_format, n = self.spec.format, self.held[row]
+        wanted: Sequence[mx.array] = [side[row : row + 1, :, :n] for side in self.tokens]
+        if record_format.quantized:
+            wanted = record_format.decode(record_format.encode(*wanted))
+        for side, mine, whole in zip(record_format.sides, got, wanted, strict=True):
+            array = np.delete(_on_host(whole), np.s_[_KEEP : _KEEP + first], axis=2)
+            if side.bits is None:
+                expect(what, mine, array)
+            else:  # A GPU's division may tip the odd code the other way.
+                _expect_near(what, mine, array, axis=None)
+
+
+def _attend(layer: _Layer, call: _Call) -> Callable[[Sequence[Sequence[np.ndarray]]], None]:
+    """Launch the call. The function returned checks its result, given each row as stored."""
+    record_format, starts, runner = layer.spec.format, layer.held, copy(layer.target)
+    runner.tuning = replace(
+        runner.tuning,
+        threadgroups=1024 if call.least_split else 1,
+        whole_row=0 if call.least_split else 1024,
+        least_split=call.least_split or 1024,
+    )
+    dim = record_format.key_dim + call.latent * record_format.value_dim
+    n_heads = _HEADS * call.group
+    scoring = Scoring(call.spread * dim**-0.5, call.softcap, call.latent)
+    queries = _noise(layer.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
+    # About as heavy as all the tokens together.
+    sinks = mx.array(np.linspace(4, 8, n_heads, dtype=np.float32)).astype(record_format.dtype)
+    plan, keys, values = layer.advance(call.counts)
+    out = runner.attend(
+        layer.region, plan, scoring, queries, keys, values, sinks if call.sinks else None
+    )
+
+    def check(stored: Sequence[Sequence[np.ndarray]]) -> None:
+        logits = _on_host(sinks) if call.sinks else None
+        for row, (keys, values) in enumerate(stored):
+            wanted = _attention(
+                _on_host(queries[row]),
+                keys,
+                values,
+                starts[row],
+                layer.spec.retention,
+                scoring,
+                logits,
             )
-            seen_keys, seen_values = (_on_host(x)[:, :, : position + 1] for x in wanted)
-            weights = np.exp(_on_host(query) @ seen_keys.swapaxes(2, 3) * scoring.scale)
-            what = "fused attention" if runner is target else "fused attention in splits"
-            expect(what, out, weights / weights.sum() @ seen_values, 0.05)
+            wanted[:, call.counts[row] :] = 0
+            _expect_near(call.what, out[row], wanted, axis=-1)
 
-    moved = target.paged_region(target.allocate(strips, slots, record_format), 0)
-    whole = Run(0, 0, slots)
-    target.transfer(region.allocation, moved.allocation, [(whole, whole)], strips, record_format)
-    last = keys[:, :, -1:], values[:, :, -1:]
-    for what, seen in (
-        ("a stored row", target.gather(region, plan(0, n_old + 2))),
-        ("a transferred row", target.gather(moved, plan(0, n_old + 2))),
-        ("a screened row", target.gather(region, plan(n_old + 1, 1), last, screen=True)),
-    ):
-        for got, array in zip(seen[:2], wanted, strict=True):
-            expect(what, got, array, exact)
+    return check
+
+
+def check_use(
+    target: KernelTarget, use: Use, calls: Sequence[_Call] = _CALLS, window: int = 300
+) -> None:
+    """Write by append, by fused attention and by transfer, and read it all back."""
+    if not target.fuses(LayerSpec(_HEADS, use.format, Global())):
+        calls, window = (), 12  # What is not fused may be very wide.
+    if use.latent:
+        calls = [
+            call._replace(latent=True, group=_LATENT_GROUP if max(call.counts) == 1 else call.group)
+            for call in calls
+        ]
+    layer = _Layer(target, use.format, use.piece_tokens, window)
+    target.append(layer.region, *layer.advance((window + 1, 5 + window // 10)))
+    checks = [_attend(layer, call) for call in calls]
+
+    stored = []
+    for row in range(2):
+        seen = layer.gather(row)
+        layer.expect_rows("a stored row", seen, row)
+        stored.append([_on_host(side[0]) for side in seen])
+    for check in checks:
+        check(stored)
+
+    layer.expect_rows("a transferred row", layer.transferred(), 0)
+    n = layer.held[0]
+    last = [side[:1, :, n - 1 : n] for side in layer.tokens]
+    screened = target.gather(layer.region, layer.plan({0: n - 1}, [1]), last, screen=True)
+    layer.expect_rows("a screened row", (screened.keys, screened.values), 0, n - window)
 
 
 def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
@@ -99,8 +289,9 @@ def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
     record_format = Format(mx.bfloat16, 64, 64)
     spec = LayerSpec(1, record_format, Global())
     plan = Plan(spec, [RowPlan(0, 0, 1, 0)])
-    for repeat in range(repeats):
-        first, second = (_noise(2 * repeat + i, 1, 64, mx.bfloat16) for i in range(2))
+    rng = np.random.default_rng(0)
+    for _ in range(repeats):
+        first, second = (_noise(rng, (1, 1, 1, 64), mx.bfloat16) for _ in range(2))
         region = Region(target.allocate(1, 8, record_format))
         mx.eval(first, second, region.allocation.buffer, region.allocation.ticket)
 
@@ -114,3 +305,38 @@ def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
         target.append(region, plan, second, second)
         mx.eval(region.allocation.ticket, read)
         expect("a delayed read before a write", read, first)
+
+
+def check_copies(target: KernelTarget) -> None:
+    """The kernels that work on the caller's own arrays."""
+    i = np.arange(3000, dtype=np.float32)
+    expect("a copy", target.copy(mx.array(i)), i)
+    expect("saxpy", target.saxpy(2, mx.array(i), mx.array(1 - i)), i + 1)
+    ring = target.copy_rows(mx.array(-i[:2000]), mx.array(i), 1000, 3, 2, range(2))
+    expect("a row copied into a ring", ring, np.r_[-i[1000:2000], i[1000:2000], -i[:1000]])
+
+
+def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
+    """Every dtype, quantization, placement and way of tiling, by title."""
+    plain = partial(Format, mx.bfloat16)
+    cases: dict[str, tuple[Any, ...]] = {
+        "bfloat16": (Use(plain(128, 128)),),
+        # Over 64 splits, which is more than the merge loads at once.
+        "float16, paged, long": (Use(Format(mx.float16, 64, 64), 8), [_LONG], 1100),
+        "float32, head size 80": (Use(Format(mx.float32, 80, 80)), [_SPLIT]),
+        "8 and 4 bits": (Use(plain(128, 128, 8, 4)), [_SPLIT, _SEVERAL]),
+        "4 and 8 bits, head size 256, paged": (Use(plain(256, 256, 4, 8), 16), [_WHOLE_ROW]),
+        "head size 512": (Use(plain(512, 512)), [_SPLIT, _STEEP]),
+        "latent, paged": (Use(plain(512, 64), 16, latent=True), [_SPLIT]),
+    }
+    return {
+        f"attend, append, gather: {name}": partial(check_use, target, *case)
+        for name, case in cases.items()
+    }
+
+
+def whole(target: KernelTarget) -> dict[str, Callable[[], None]]:
+    return of_formats(target) | {
+        "copies of many threadgroups": partial(check_copies, target),
+        "forced ordering races": partial(check_ordering, target, _RACE_REPEATS),
+    }

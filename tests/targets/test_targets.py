@@ -2,24 +2,19 @@
 
 import mlx.core as mx
 import pytest
+from plant_kernel_faults import FAULTS, planted
 from support import feed, held, new_cache
 
 from kvcache import KVCacheError, targets
 from kvcache.cli.main import main
 from kvcache.targets import launcher, selftest, tuning
-from kvcache.targets.kernels import KernelTarget
 
 
 @pytest.fixture
-def broken(kernels, monkeypatch):
-    """The kernel target becomes the automatic choice, untested, and loses its writes."""
-    runner = KernelTarget(kernels)
-    monkeypatch.setattr(runner, "append", lambda *args: None)
-    monkeypatch.setattr(targets, "_failures", {})
-    monkeypatch.setattr(targets, "_warned", set())
-    monkeypatch.setattr(targets, "untested", lambda name: runner)
-    monkeypatch.delenv("KVCACHE_TARGET")
-    return runner
+def broken(automatic, monkeypatch):
+    """The automatic choice loses its writes."""
+    monkeypatch.setattr(automatic, "append", lambda *args: None)
+    return automatic
 
 
 def test_check_passes(target, capsys):
@@ -55,6 +50,27 @@ def test_a_kernel_that_does_not_compile_falls_back(broken, monkeypatch):
         assert new_cache().target == "ops"
 
 
+@pytest.mark.parametrize(
+    "fault", ["sums are not rescaled", "every lane gets the same query columns"]
+)
+def test_a_subtly_wrong_kernel_is_never_used(automatic, fault):
+    with planted(FAULTS[fault]), pytest.warns(RuntimeWarning, match="fused attention is off"):
+        assert new_cache().target == "ops"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head_dim": 3, "value_dim": 1},
+        {"head_dim": 16, "key_bits": 4, "value_bits": 4, "dtype": mx.float16},
+        {"head_dim": 48, "value_dim": 16, "n_kv_heads": 1, "paged": True},
+    ],
+    ids=["not fused", "coarse", "latent"],
+)
+def test_sound_kernels_pass_on_the_smallest_shapes(kernels, restart, options):
+    assert new_cache(**options).target == kernels
+
+
 def test_an_absent_target_is_refused():
     absent = "metal" if mx.cuda.is_available() else "cuda"
     with pytest.raises(ValueError, match=f'"{absent}" target is not available'):
@@ -77,8 +93,7 @@ def test_launches_that_skip_the_ticket_are_caught(kernels, monkeypatch):
         selftest.check_ordering(targets.untested(None), repeats=20)
 
 
-def test_the_self_test_leaves_the_random_state_alone(kernels, monkeypatch):
-    monkeypatch.setattr(targets, "_failures", {})
+def test_the_self_test_leaves_the_random_state_alone(kernels, restart):
     mx.random.seed(1)
     wanted = mx.random.uniform().item()
     mx.random.seed(1)
