@@ -96,6 +96,10 @@ class Target(ABC):
         With `new` keys and values, the last `count` are those, as storage would give them back.
         """
 
+    def gathered_bytes(self, plan: Plan) -> int:
+        """The memory that gather() takes for each token and head of a global layer."""
+        return plan.spec.format.dtype.size * sum(side.dim for side in plan.spec.format.sides)
+
     @abstractmethod
     def transfer(
         self,

@@ -10,10 +10,53 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..spec.formats import Opaque, Records
+from ..spec.formats import Format, Opaque, Records
 from ..spec.retention import Retention
 from .base import MAX_BACKLOG, Allocation, Region, Seen, Target, backlog_of
 from .plan import Plan, RowPlan, Run, ring_runs
+
+_DECODING_COPIES = 4  # of the tokens in float32, alive at once while they are rotated back
+
+
+class _Planes(Allocation):
+    """Plain keys in `buffer` and values in `values`, each [1, strips, slots, dim], as mlx-lm has.
+
+    Attention takes these as they lie. The keys inside records would be a view with gaps, which
+    MLX's matrix product first copies, once for each query head that shares them. Metal does so
+    for one query, and the other backends always.
+    """
+
+    __slots__ = ("_token", "values")
+
+    def __init__(self, keys: mx.array, values: mx.array) -> None:
+        self.buffer, self.values, self.backlog = keys, values, 0
+        self._token = mx.array(0)
+
+    @property
+    def ticket(self) -> mx.array:  # type: ignore[override]
+        # Made on demand, since until it is evaluated it refers to both planes.
+        return mx.depends([self._token], [self.buffer, self.values])[0]
+
+
+def _arrays(allocation: Allocation) -> tuple[mx.array, ...]:
+    """The arrays that hold the tokens. Assigning to a part of one changes the allocation."""
+    if isinstance(allocation, _Planes):
+        return allocation.buffer, allocation.values
+    return (allocation.buffer,)
+
+
+def _whole_records(allocation: Allocation) -> mx.array:
+    if isinstance(allocation, _Planes):
+        return mx.concatenate([allocation.buffer, allocation.values], axis=-1)[0]
+    return allocation.buffer
+
+
+def _recut(parts: Sequence[mx.array], n_arrays: int, record_format: Records) -> Sequence[mx.array]:
+    """Records as planes, or planes as records, whichever an allocation of `n_arrays` takes."""
+    if len(parts) == n_arrays:
+        return parts
+    assert isinstance(record_format, Format)
+    return record_format.decode(*parts) if len(parts) == 1 else [record_format.encode(*parts)]
 
 
 def _as_rows(buffer: mx.array, record_bytes: int) -> tuple[mx.array, int]:
@@ -65,8 +108,12 @@ def _paged_records(region: Region, plan: Plan, row: RowPlan, first: int, stop: i
 def _blocks(plan: Plan) -> list[tuple[int, int]]:
     """Ranges of the plan's rows that one slice can serve: all at once, if they are alike."""
     first = plan.rows[0]
-    if plan.table is None and all(
-        row.row == first.row + i and row[1:] == first[1:] for i, row in enumerate(plan.rows)
+    if (
+        len(plan.rows) > 1
+        and plan.table is None
+        and all(
+            row.row == first.row + i and row[1:] == first[1:] for i, row in enumerate(plan.rows)
+        )
     ):
         return [(0, len(plan.rows))]
     return [(i, i + 1) for i in range(len(plan.rows))]
@@ -90,6 +137,10 @@ class OpsTarget(Target):
 
     def allocate(self, strips: int, slots: int, record_format: Records) -> Allocation:
         dtype = record_format.record_dtype
+        if isinstance(record_format, Format) and not record_format.quantized:
+            return _Planes(
+                *(mx.zeros((1, strips, slots, s.dim), dtype) for s in record_format.sides)
+            )
         return self.adopt(
             mx.zeros((strips, slots, record_format.record_bytes // dtype.size), dtype)
         )
@@ -98,67 +149,86 @@ class OpsTarget(Target):
         return Allocation(records, ticket=records)
 
     def surrender(self, allocation: Allocation, record_format: Records) -> mx.array:
-        return allocation.buffer
+        return _whole_records(allocation)
 
-    def _replace(self, allocation: Allocation, buffer: mx.array, backlog: int) -> None:
-        allocation.buffer = allocation.ticket = buffer
+    def paged_region(self, allocation: Allocation, member: int) -> Region:
+        if isinstance(allocation, _Planes):
+            allocation = self.adopt(_whole_records(allocation))
+        return Region(allocation, member)
+
+    def _wrote(self, allocation: Allocation, backlog: int) -> None:
         allocation.backlog += backlog
         if allocation.backlog >= MAX_BACKLOG:
             allocation.backlog = 0
             # A GPU would lose more by waiting in every layer than by the odd copy.
-            (mx.eval if mx.default_device() == mx.cpu else mx.async_eval)(buffer)
+            (mx.eval if mx.default_device() == mx.cpu else mx.async_eval)(_arrays(allocation))
 
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
-        heads, keep = plan.spec.heads, plan.spec.retention.keep
-        buffer = region.allocation.buffer
+        spec, allocation = plan.spec, region.allocation
+        arrays, (n_rows, heads, n_tokens, _) = _arrays(allocation), keys.shape
+        slots, in_planes = allocation.buffer.shape[-2], len(arrays) == 2
         for low, high in _blocks(plan):
             row = plan.rows[low]
             strips = slice(row.row * heads, (row.row + high - low) * heads)
             for first, stop in _stored_pieces(row):
-                piece = np.s_[low:high, :, first:stop]
-                records = plan.spec.format.encode(keys[piece], values[piece]).flatten(0, 1)
+                new: Sequence[mx.array] = keys, values
+                if (high - low, stop - first) != (n_rows, n_tokens):
+                    new = [x[low:high, :, first:stop] for x in new]
+                if high - low > 1:
+                    new = [x.flatten(0, 1) for x in new]
+                if not in_planes:
+                    new = [spec.format.encode(*new)]
                 first, stop = row.start + first, row.start + stop
                 if plan.table is not None:
-                    buffer = _put(buffer, _paged_records(region, plan, row, first, stop), records)
+                    places = _paged_records(region, plan, row, first, stop)
+                    allocation.buffer = allocation.ticket = _put(allocation.buffer, places, *new)
                     continue
+                runs = ring_runs(first, stop, spec.retention.keep, row.phase, slots)
                 done = 0
-                for slot, length in ring_runs(first, stop, keep, row.phase, buffer.shape[1]):
-                    buffer[strips, slot : slot + length] = records[:, done : done + length]
+                for slot, length in runs:
+                    for array, x in zip(arrays, new, strict=True):
+                        some = x if len(runs) == 1 else x[..., done : done + length, :]
+                        # MLX turns an assignment to the whole into `some` itself, strides and all.
+                        some = mx.contiguous(some) if length == slots else some
+                        array[..., strips, slot : slot + length, :] = some
                     done += length
-        self._replace(region.allocation, buffer, backlog_of(keys.shape[2]))
+        self._wrote(allocation, backlog_of(n_tokens))
 
     def gather(
         self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
     ) -> Seen:
         record_format, first = plan.spec.format, plan.rows[0]
-        parts: list[Sequence[mx.array]] = []
         length = first.start + (0 if new else first.count)
-        if length:
-            parts.append(record_format.decode(self._records(region, plan, length)))
-        if new:
-            quantized = record_format.quantized
-            parts.append(record_format.decode(record_format.encode(*new)) if quantized else new)
-        keys, values = (_join(list(side), 2) for side in zip(*parts, strict=True))
+        if new and record_format.quantized:
+            new = record_format.decode(record_format.encode(*new))
+        seen = _recut(self._stored(region, plan, length), 2, record_format) if length else new
+        if length and new:
+            seen = [mx.concatenate([old, x], axis=2) for old, x in zip(seen, new, strict=True)]
+        keys, values = seen
         return _screened(keys, values, plan.spec.retention) if screen else Seen(keys, values)
 
-    def _records(self, region: Region, plan: Plan, length: int) -> mx.array:
-        heads, keep = plan.spec.heads, plan.spec.retention.keep
-        buffer = region.allocation.buffer
-        blocks = []
-        for low, high in _blocks(plan):
-            row = plan.rows[low]
-            if plan.table is not None:
-                records = _paged_records(region, plan, row, 0, length)
-                blocks.append(_take(buffer, records, plan.spec.format.record_bytes))
-            else:
-                strips = slice(row.row * heads, (row.row + high - low) * heads)
-                runs = ring_runs(0, length, keep, row.phase, buffer.shape[1])
-                blocks.append(_join([buffer[strips, slot : slot + n] for slot, n in runs], 1))
-        records = _join(blocks, 0)
+    def gathered_bytes(self, plan: Plan) -> int:
+        if plan.spec.format.quantized:
+            return _DECODING_COPIES * 4 * sum(side.dim for side in plan.spec.format.sides)
+        return 0 if plan.table is None else 2 * super().gathered_bytes(plan)
+
+    def _stored(self, region: Region, plan: Plan, length: int) -> list[mx.array]:
+        """The first `length` local positions of each array, as [rows, heads, tokens, ...]."""
+        spec, arrays = plan.spec, _arrays(region.allocation)
         if plan.table is not None:
+            wanted = mx.stack([_paged_records(region, plan, row, 0, length) for row in plan.rows])
+            records = _take(arrays[0], wanted, spec.format.record_bytes)
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
-        return mx.unflatten(records, 0, (len(plan.rows), heads))
+            return [records]
+        blocks: list[list[mx.array]] = [[] for _ in arrays]
+        for low, high in _blocks(plan):
+            row = plan.rows[low]
+            strips = slice(row.row * spec.heads, (row.row + high - low) * spec.heads)
+            runs = ring_runs(0, length, spec.retention.keep, row.phase, arrays[0].shape[-2])
+            for own, array in zip(blocks, arrays, strict=True):
+                own.append(_join([array[..., strips, slot : slot + n, :] for slot, n in runs], -2))
+        return [_join(own, -3).reshape(len(plan.rows), spec.heads, length, -1) for own in blocks]
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.
@@ -180,25 +250,34 @@ class OpsTarget(Target):
     ) -> None:
         old, new = zip(*moves, strict=True)
         if len(moves) == 1 and isinstance(record_format, Opaque):  # Maybe a whole arena.
-            buffer, (first, to) = target.buffer, moves[0]
+            first, to = moves[0]
             piece = source.buffer[first.slot : first.slot + first.length]
             if source is target:
                 piece = self.detach(piece)
-            buffer[to.slot : to.slot + to.length] = piece
-            self._replace(target, buffer, 1)
-            return
-        if any(run.pitch for run in old + new):
-            wanted = _records_of(old, n_strips, source.buffer.shape[1])
-            records = _take(source.buffer, wanted, record_format.record_bytes)
+            target.buffer[to.slot : to.slot + to.length] = piece
+        elif any(run.pitch for run in old + new):
+            wanted = _records_of(old, n_strips, source.buffer.shape[-2])
+            records = _take(_whole_records(source), wanted, record_format.record_bytes)
             mx.eval(records)  # Frees the source, which may be gigabytes, for its next write.
-            places = _records_of(new, n_strips, target.buffer.shape[1])
-            self._replace(target, _put(target.buffer, places, records), len(moves))
-            return
-        buffer = target.buffer
-        for (strip, slot, length, _), to in moves:
-            piece = source.buffer[strip : strip + n_strips, slot : slot + length]
-            buffer[to.strip : to.strip + n_strips, to.slot : to.slot + length] = piece
-        self._replace(target, buffer, len(moves))
+            places = _records_of(new, n_strips, target.buffer.shape[-2])
+            if isinstance(target, _Planes):
+                keys, values = _recut([records], 2, record_format)
+                target.buffer = _put(target.buffer, places, keys)
+                target.values = _put(target.values, places, values)
+            else:
+                target.buffer = target.ticket = _put(target.buffer, places, records)
+        else:
+            sources, targets = _arrays(source), _arrays(target)
+            for (strip, slot, length, _), to in moves:
+                pieces = [
+                    x[..., strip : strip + n_strips, slot : slot + length, :] for x in sources
+                ]
+                place = np.s_[..., to.strip : to.strip + n_strips, to.slot : to.slot + length, :]
+                for array, piece in zip(
+                    targets, _recut(pieces, len(targets), record_format), strict=True
+                ):
+                    array[place] = piece
+        self._wrote(target, len(moves))
 
     def copy(self, x: mx.array) -> mx.array:
         # mx.array() and mx.contiguous() may share the buffer; a selection cannot.
