@@ -8,7 +8,7 @@ from ..spec.retention import Retention
 from ..targets.base import Scoring, Seen
 
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
-_SOFTCAP_SCORES = 2**24  # per query head, at a time
+_MOST_SCORES = 2**24  # per query head, that are spelled out at a time
 
 
 def causal_attention(
@@ -26,21 +26,18 @@ def causal_attention(
 
     `shared` is kept between calls with one `retention` and one `scoring`.
     """
-    if scoring.latent:
-        whole = mx.concatenate([seen.keys, seen.values], axis=-1)
-        seen = Seen(whole, seen.keys, seen.spoils_below)
     n_queries, n_keys = queries.shape[2], seen.keys.shape[2]
     start, keep, span = n_keys - n_queries, retention.keep, retention.span
     if sinks is not None:
         sinks = sinks.astype(queries.dtype)
-    if not retention.evicts(n_keys) and scoring.softcap is None:
+    if not retention.evicts(n_keys) and (n_queries == 1 or scoring.is_stock):
         causal = "causal" if n_queries > 1 else None
         return _attend(queries, seen.keys, seen.values, causal, scoring, sinks)
 
     # Each chunk of queries meets only the keys in its windows, which keeps the cost linear.
     chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
-    if scoring.softcap is not None:
-        chunk = max(1, min(chunk, _SOFTCAP_SCORES // min(n_keys, keep + span + chunk)))
+    if not scoring.is_stock:
+        chunk = max(1, min(chunk, _MOST_SCORES // min(n_keys, keep + span + chunk)))
     outputs = []
     for first in range(start, n_keys, chunk):
         stop = min(first + chunk, n_keys)
@@ -50,7 +47,7 @@ def causal_attention(
         if key not in shared:
             at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *reach)
             shared[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
-            if scoring.softcap is None and mx.cuda.is_available():
+            if scoring.is_stock and mx.cuda.is_available():
                 # There MLX would spell a boolean mask out for every head, at every call.
                 shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
         keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
@@ -83,19 +80,38 @@ def _attend(
     scoring: Scoring,
     sinks: mx.array | None,
 ) -> mx.array:
-    if scoring.softcap is None:
+    if scoring.is_stock:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scoring.scale, mask=mask, sinks=sinks
         )
-    # Stock attention has no softcap. The query heads of a group are stacked as extra queries.
-    n_rows, n_heads, n_queries, dim = queries.shape
-    stacked = queries.astype(mx.float32).reshape(n_rows, keys.shape[1], -1, dim)
-    scores = stacked @ keys.astype(mx.float32).swapaxes(2, 3) * (scoring.scale / scoring.softcap)
-    scores = (mx.tanh(scores) * scoring.softcap).reshape(n_rows, n_heads, n_queries, -1)
-    scores = mx.where(mask, scores, -mx.inf)
-    if sinks is not None:
-        column = mx.broadcast_to(sinks[:, None, None], (n_rows, n_heads, n_queries, 1))
-        scores = mx.concatenate([scores, column.astype(mx.float32)], axis=-1)
-    weights = mx.softmax(scores, axis=-1)[..., : keys.shape[2]]
-    out = weights.reshape(*stacked.shape[:3], -1) @ values.astype(mx.float32)
-    return out.reshape(n_rows, n_heads, n_queries, -1).astype(queries.dtype)
+    scores = scores_of(queries, keys, values, mask, scoring)
+    if sinks is None:
+        return weighted(mx.softmax(scores, axis=-1, precise=True), keys, values, scoring)
+    column = mx.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
+    weights = mx.softmax(mx.concatenate([scores, column], axis=-1), axis=-1, precise=True)
+    return weighted(weights[..., :-1], keys, values, scoring)
+
+
+def scores_of(
+    queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None, scoring: Scoring
+) -> mx.array:
+    """[rows, query heads, queries, keys], rounded as stock attention does where it is not fused.
+
+    The query heads of a group are stacked as extra queries, so the keys are read once, in place.
+    """
+    stacked = (queries * scoring.scale).reshape(*keys.shape[:2], -1, queries.shape[3])
+    if scoring.latent:
+        content, position = mx.split(stacked, [keys.shape[3]], axis=-1)
+        scores = mx.addmm(position @ values.swapaxes(2, 3), content, keys.swapaxes(2, 3))
+    else:
+        scores = stacked @ keys.swapaxes(2, 3)
+    scores = scores.reshape(*queries.shape[:3], -1)
+    if scoring.softcap is not None:
+        scores = mx.tanh(scores.astype(mx.float32) / scoring.softcap) * scoring.softcap
+    return scores if mask is None else mx.where(mask, scores, mx.finfo(scores.dtype).min)
+
+
+def weighted(weights: mx.array, keys: mx.array, values: mx.array, scoring: Scoring) -> mx.array:
+    """The result of attention, from weights in the shape of its scores."""
+    stacked = weights.astype(keys.dtype).reshape(*keys.shape[:2], -1, keys.shape[2])
+    return (stacked @ (keys if scoring.latent else values)).reshape(*weights.shape[:3], -1)

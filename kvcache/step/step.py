@@ -14,6 +14,7 @@ from ..targets.base import Region, Seen
 from ..targets.plan import Plan
 from .attention import causal_attention
 from .call import Call
+from .pieces import Pieces
 
 _SHORT_TOKENS = 8  # Up to here a call is fused wherever the target can.
 _HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the host.
@@ -101,9 +102,21 @@ class Step:
         return self.writes and (overruns or first_call)
 
     @cached_property
+    def _read_plan(self) -> Plan:
+        return self._plan(writing=False)
+
+    @cached_property
+    def _pieces(self) -> Pieces | None:
+        """For a call whose temporaries would be too large at once. A window bounds its own."""
+        if self.spec.retention.bounded:
+            return None
+        pieces = Pieces(self.store.target, self._read_plan, self._call.n_heads, self.scoring)
+        return pieces if pieces.needed else None
+
+    @cached_property
     def _blocks(self) -> list[tuple[slice, int, Plan]]:
         """The ranges of rows that are alike, each with its count and its plan for gathering."""
-        plan, blocks, first = self._plan(writing=False), [], 0
+        plan, blocks, first = self._read_plan, [], 0
         for (_, count), members in groupby((row.start, row.count) for row in plan.rows):
             rows = slice(first, first := first + len(list(members)))
             blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
@@ -154,6 +167,10 @@ class Step:
             return self.store.target.attend(
                 region, self._fused_plan, self.scoring, queries, keys, values, sinks
             )
+        if self._pieces is not None:
+            if keys is not None and values is not None:
+                self.write(region, keys, values)
+            return self._pieces.attend(region, queries, sinks, self._call.out_dim)
         shape, out = (*queries.shape[:3], self._call.out_dim), None
         for rows, seen in self.extend(region, keys, values, own_use=True):
             count = self.counts[rows.start]

@@ -49,6 +49,11 @@ class Scoring:
     latent: bool = False
     """Whether queries meet the key and the value side by side, and the key is what is summed."""
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether MLX's own attention can score this way."""
+        return self.softcap is None and not self.latent
+
 
 class Seen(NamedTuple):
     """Dense [rows, heads, tokens, dim] arrays of tokens, oldest first."""
