@@ -25,7 +25,7 @@ print(json.dumps([made - start, time.perf_counter() - start, cache.target]))
 
 def _process(folder: str) -> tuple[float, float, str]:
     command = [sys.executable, "-c", _PROGRAM, str(sized(32, 2))]
-    environment = os.environ | {"KVCACHE_CACHE_DIR": folder}
+    environment = os.environ | {"KVCACHE_CACHE_DIR": folder, "KVCACHE_TARGET": ""}
     made, attended, target = json.loads(subprocess.check_output(command, env=environment))
     return made, attended, target
 

@@ -26,7 +26,7 @@ _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
 _RACE_REPEATS = 20
 _HEADS, _KEEP, _SLACK = 2, 3, 24
 _LATENT_GROUP = 20
-# A share of a vector's length. Rounding to bfloat16 costs about a fifth of this, and one token too
+# A share of a vector's length. Rounding to bfloat16 costs up to 40% of this, and one token too
 # many or too few in 300 costs several times as much.
 _TOLERANCE = 0.02
 
