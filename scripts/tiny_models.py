@@ -315,6 +315,10 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
     "afm7": {"num_kv_reuse_layers": 2},
 }
+UNBUILT = {
+    **_all("Its module can be imported only on Metal", "bitnet muse_spark"),
+    "olmo": "Its module needs the package ai2-olmo",
+}
 _ALIASES = {"mistral_sliding": ("llama", _SLIDING)}
 _TEXT_TYPES = {
     "gemma3": "gemma3_text",

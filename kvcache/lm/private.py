@@ -63,6 +63,11 @@ def model_folder(name: str) -> Path:
     return utils._download(name)  # noqa: SLF001
 
 
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """The Model and ModelArgs of mlx-lm's own that a config names."""
+    return utils._get_classes(config)  # noqa: SLF001
+
+
 def server_flags(arguments: list[str]) -> argparse.Namespace:
     """mlx-lm's server builds its parser inside main(), which also sets up logging and wiring."""
     from mlx_lm import server

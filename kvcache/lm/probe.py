@@ -20,6 +20,7 @@ from .group import Group
 from .layer import KVCacheLayer, leaves
 
 _CALLS = ([1, 2], [3, 4], [5])
+N_TOKENS = sum(map(len, _CALLS))
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ def _logits(
     return logits
 
 
-def _shape(caches: list[Any]) -> dict[str, Any]:
+def shape_of(caches: list[Any]) -> dict[str, Any]:
     rings = [c if isinstance(c, stock.RotatingKVCache) else None for c in caches]
     return {
         "n_layers": len(caches),
@@ -87,7 +88,7 @@ def _is_plain(cache: Any) -> bool:
     """Whether this stock cache got each token once, as keys and values that kvcache can hold."""
     return (
         type(cache) in (stock.KVCache, stock.RotatingKVCache)
-        and cache.offset == sum(map(len, _CALLS))
+        and cache.offset == N_TOKENS
         and cache.keys.dtype == cache.values.dtype
         and cache.keys.dtype in DTYPES.values()
         and cache.keys.shape[:2] == cache.values.shape[:2] == (1, cache.keys.shape[1])
@@ -95,7 +96,13 @@ def _is_plain(cache: Any) -> bool:
     )
 
 
-def _describe(error: Exception) -> str:
+def plain_places(caches: Sequence[Any]) -> list[int]:
+    """Which of these stock caches, after N_TOKENS, one KVCache can stand for."""
+    plain = [place for place, cache in enumerate(caches) if _is_plain(cache)]
+    return [place for place in plain if caches[place].keys.dtype == caches[plain[0]].keys.dtype]
+
+
+def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:100]}"
 
 
@@ -133,7 +140,9 @@ class _Trial:
         except Exception as error:  # Anything that a model does with a stand-in or an odd cache.
             if profile.routed:
                 return "it works on the keys or the mask by itself"
-            return f"it uses its cache in a way that kvcache does not offer ({_describe(error)})"
+            if isinstance(error, AttributeError) and "no setter" in str(error):
+                return "it assigns to its cache's keys or values, as sparse attention does"
+            return f"it uses its cache in a way that kvcache does not offer ({describe(error)})"
         if group.masks_wider_than_a_ring:
             # This shows only past the window, which is too far to run here.
             return "its mask is wider than its ring, so prefill and decoding see different windows"
@@ -172,17 +181,18 @@ def probe(model: Any, forward: Forward, make_stock: Callable[[], list[Any]]) -> 
         with rehearsal.recording():
             wanted = _logits(forward, caches)
     except Exception as error:  # The model is the user's, and may need more than tokens.
-        return Profile(f"it does not run on plain tokens ({_describe(error)})")
+        return Profile(f"it does not run on plain tokens ({describe(error)})")
     found = list(leaves(caches))
-    plain = [place for place, cache in enumerate(found) if _is_plain(cache)]
-    taken = [place for place in plain if found[place].keys.dtype == found[plain[0]].keys.dtype]
+    taken = plain_places(found)
     others = [type(cache).__name__ for place, cache in enumerate(found) if place not in taken]
     untouched = Profile("", len(found), others=[type(cache).__name__ for cache in found])
     if not taken:
         return replace(untouched, reason="none of its layers holds plain keys and values")
 
     trial = _Trial(forward, make_stock, wanted)
-    profile = Profile("", len(found), taken, others, _shape([found[p] for p in taken]), routed=True)
+    profile = Profile(
+        "", len(found), taken, others, shape_of([found[p] for p in taken]), routed=True
+    )
     reason: str | None = "its attention differs from the one that kvcache has for its family"
     if rehearsal.agrees():
         with rehearsal.replaying():

@@ -2,15 +2,25 @@
 
 import json
 import re
+import subprocess
+import sys
 
+import mlx.core as mx
 import pytest
 import tiny_models
+from lm_support import PROMPT, fed
+from mlx_lm.models import cache as stock
+from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 
-from kvcache import KVCache
+from kvcache import CacheOverflowError, KVCache, Pool
 from kvcache.cli.main import main
-from kvcache.lm import attach, detach
-from kvcache.lm.layer import groups_in
+from kvcache.cli.plan import cache_shape
+from kvcache.lm import attach, detach, sizing
+from kvcache.lm.layer import groups_in, leaves
+from kvcache.spec.layout import Layout
+from kvcache.spec.model_config import context_length
+from kvcache.spec.model_shape import from_config
 
 LLAMA = {
     "num_hidden_layers": 2,
@@ -19,6 +29,49 @@ LLAMA = {
     "num_key_value_heads": 2,
 }
 SHAPE = {"n_layers": 2, "n_kv_heads": 2, "head_dim": 64, "target": "ops"}
+LLAMA_3_2 = {
+    "model_type": "llama",
+    "num_hidden_layers": 28,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"rope_type": "llama3", "factor": 32, "original_max_position_embeddings": 8192},
+}
+GEMMA_3 = {
+    "model_type": "gemma3",
+    "text_config": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 34,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+}
+QWEN_3_6 = {
+    "model_type": "qwen3_5",
+    "text_config": {
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
+}
+
+
+class Table(dict):
+    """By format, the last column. `text` is all that was printed."""
 
 
 @pytest.fixture
@@ -27,10 +80,24 @@ def plan(tmp_path, capsys):
         data = config if isinstance(config, bytes) else json.dumps(config).encode()
         (tmp_path / "config.json").write_bytes(data)
         status, printed = main(["plan", str(path), *flags]), capsys.readouterr()
-        rows = re.findall(r"^(.+) bits .* ([\d,]+|any|none fits)$", printed.out, re.MULTILINE)
-        return printed.err if status else {name: text.replace(",", "") for name, text in rows}
+        rows = re.findall(r"^([\d, ]+) bits .*  (\S+|none fits)$", printed.out, re.MULTILINE)
+        table = Table({name: text.replace(",", "") for name, text in rows})
+        table.text = printed.out
+        return printed.err if status else table
 
     return run
+
+
+def tiny_config(name):
+    """Without the tiny models' common setting that would make any model look latent."""
+    config = tiny_models.config(name)
+    if "text_config" in config and not name.startswith("kimi"):
+        del config["kv_lora_rank"], config["text_config"]["kv_lora_rank"]
+    return config
+
+
+def state_bytes(caches):
+    return sum(c.nbytes for c in leaves(caches) if isinstance(c, stock.ArraysCache))
 
 
 @pytest.mark.parametrize(
@@ -38,18 +105,153 @@ def plan(tmp_path, capsys):
     [
         *("llama", "qwen2", "qwen3_moe", "mistral_sliding", "phi3", "gpt2", "gpt_oss", "cohere2"),
         *("gemma2", "gemma3", "gemma3_text", "gemma3n", "gemma4", "exaone4"),
-        *("deepseek_v2", "deepseek_v3", "qwen3_next", "lfm2"),
+        *("deepseek_v2", "deepseek_v3", "qwen3_next", "lfm2", "nemotron_h", "falcon_h1", "dbrx"),
     ],
 )
-def test_the_plan_is_the_attached_models_nbytes(plan, name):
-    config = tiny_models.config(name)
-    config.pop("kv_lora_rank" if "text_config" in config else "", None)  # Not of this model.
-    config.get("text_config", {}).pop("kv_lora_rank", None)
-    model, sizes = tiny_models.build(name), plan(config, "--context", "100")
-    for row, bits in (("32", {}), ("8, 4", {"key_bits": 8, "value_bits": 4})):
-        attach(model, capacity=100, reserve=None, target="ops", **bits)
-        assert int(sizes[row]) == groups_in(make_prompt_cache(model))[0].cache.nbytes
+def test_the_plan_is_the_attached_models_nbytes_and_its_state(plan, name):
+    model, sizes = tiny_models.build(name), plan(tiny_config(name), "--context", "100")
+    assert "Only the config" not in sizes.text
+    state = state_bytes(fed(model, PROMPT[:5]))
+    attach(model, capacity=100, reserve=None, target="ops")
+    cache = groups_in(make_prompt_cache(model))[0].cache
     detach(model)
+    assert int(sizes["32"]) == cache.nbytes + state
+    if not state:
+        assert int(sizes["8, 4"]) == cache.quantized(8, 4).nbytes
+
+
+@pytest.mark.parametrize(
+    "name", ["minimax_m3_vl", "deepseek_v32", "deepseek_v41", "plamo3", "mamba2"]
+)
+def test_a_model_that_keeps_its_own_cache_is_sized_by_that(plan, name):
+    model = tiny_models.build(name)
+    assert attach(model).path == "own"
+    detach(model)
+    sizes = plan(tiny_config(name), "--context", "256")
+    caches = make_prompt_cache(model)
+    model(mx.ones((1, 8 if name == "mamba2" else 256), mx.int32), cache=caches)
+    if name in ("minimax_m3_vl", "deepseek_v32", "plamo3"):
+        held = sum(c.nbytes * c.size() // c.keys.shape[2] for c in leaves(caches))
+    else:
+        held = sum(c.nbytes for c in caches)
+    assert sizes == {"16": sizes["16"], "32": str(held)}
+
+
+def test_llama_4s_chunked_layers_stop_growing(plan):
+    config, token = tiny_config("llama4"), 2 * 2 * 16 * 2
+    sizes = plan(config, "--context", "1000")
+    assert int(sizes["16"]) == token * (1000 + 3 * (16 + 256)) and "ChunkedKVCache" in sizes.text
+    assert "a pool cannot hold" in plan(config, "--chats", "2").text
+
+
+def test_lfm2_with_its_attention_layers_by_number(plan):
+    config = tiny_config("lfm2")
+    numbered = {k: v for k, v in config.items() if k != "layer_types"} | {"full_attn_idxs": [1, 3]}
+    assert plan(numbered) == plan(config)
+
+
+def test_real_sizes_allocate_nothing(plan):
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    state = 48 * (48 * 128 * 128 * 4 + 3 * (2 * 16 + 48) * 128 * 2)
+    sizes = plan(QWEN_3_6, "--context", "1000", "--batch", "2")
+    assert int(sizes["16"]) == 2 * (state + 1000 * 16 * 4 * 512 * 2)
+    assert "146.8 MiB of recurrent state" in sizes.text
+    assert int(plan(LLAMA_3_2)["16"]) == 131072 * 28 * 8 * 256 * 2
+    assert int(plan(GEMMA_3)["16"]) == (5 * 131072 + 29 * 1040) * 4 * 512 * 2
+    assert mx.get_peak_memory() - before < 2**20
+
+
+def test_a_model_that_asks_for_a_value_is_not_computed(plan, monkeypatch):
+    monkeypatch.setattr(llama.MLP, "__call__", lambda self, x: x * x.sum().item())
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    assert "Only the config was read" in plan(tiny_config("llama") | {"vocab_size": 10**5}).text
+    assert mx.get_peak_memory() - before < 2**20
+
+
+def test_a_models_own_code_is_not_run(plan, tmp_path):
+    (tmp_path / "model.py").write_text("raise SystemExit")
+    assert "code of its own" in plan(LLAMA_3_2 | {"model_file": "model.py"}).text
+
+
+@pytest.mark.parametrize(
+    ("scaling", "stated", "context"),
+    [
+        (LLAMA_3_2["rope_scaling"], 131072, 131072),
+        ({"type": "longrope", "factor": 64, "original_max_position_embeddings": 4096}, 8192, 8192),
+        ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}, 32768, 131072),
+        ({"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}, 163840, 163840),
+        ({"type": "linear", "factor": 4.0}, 4096, 16384),
+    ],
+)
+def test_the_context_of_a_scaled_rotary_embedding(scaling, stated, context):
+    assert context_length({"max_position_embeddings": stated, "rope_scaling": scaling}) == context
+
+
+@pytest.mark.parametrize("stated", [None, 32768, 131072])
+def test_the_context_of_gemma_3(stated):
+    assert context_length(GEMMA_3["text_config"] | {"max_position_embeddings": stated}) == 131072
+
+
+def test_every_architecture_is_sized_and_the_config_alone_agrees_or_refuses():
+    n_read = 0
+    for name in set(tiny_models.architectures()) - set(tiny_models.UNBUILT):
+        config = tiny_config(name)
+        options = sizing.model_shape(config).options
+        try:
+            read = from_config(config).options
+        except (ValueError, TypeError):
+            continue
+        n_read += 1
+        assert not options or not Layout(**read).difference(Layout(**options)), name
+    assert n_read > 90
+
+
+def test_without_mlx_lm_the_plan_says_what_it_left_out(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN_3_6))
+    program = "import sys; sys.modules['mlx_lm'] = None; import kvcache.__main__"
+    command = [sys.executable, "-c", program, "plan", str(tmp_path), "--context", "1000"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"{1000 * 16 * 4 * 512 * 2:,}" in printed and "mlx-lm is not installed" in printed
+    assert "leaves out the state of 48 recurrent layers" in printed
+
+
+def take_turns(config, max_bytes, n_chats, context):
+    """The most unchanged tokens that a chat computes again, going on in turn and all at once."""
+    shape, state = cache_shape(config), sizing.model_shape(config).kept
+    arrays = [mx.zeros((int(part.token_bytes),), mx.uint8) for part in state]
+    pool = Pool(**shape, max_bytes=max_bytes, checkpoints=bool(arrays), target="ops")
+
+    def turn(prompts):
+        opened = [pool.open(prompt, reserve=1) for prompt in prompts]
+        for cache, n_reused in opened:
+            n_new = len(prompts[0]) - n_reused
+            offsets = pool.checkpoint_offsets(cache, n_new) if arrays else []
+            for i in range(shape["n_layers"]):
+                rows = mx.zeros((1, shape["n_kv_heads"][i], n_new, shape["head_dim"][i]))
+                cache.append(i, rows, rows)
+            for offset in offsets:
+                pool.checkpoint(cache, arrays, offset)
+        for (cache, _), prompt in zip(opened, prompts, strict=True):
+            pool.release(cache, prompt, checkpoint=arrays or None)
+        return min(n_reused for _, n_reused in opened)
+
+    lengths = context - 200, context - 100, context - 1
+    for chat in range(n_chats):
+        turn([[chat] * lengths[0]])
+    in_turns = min(turn([[chat] * lengths[1]]) for chat in range(n_chats))
+    together = turn([[chat] * lengths[2] for chat in range(n_chats)])
+    return max(lengths[0] - in_turns, lengths[1] - together)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "qwen3_next"])
+def test_so_many_chats_lose_nothing_in_the_max_bytes_given(plan, name):
+    config = tiny_config(name) | {"sliding_window": 100}
+    max_bytes = plan(config, "--context", "1000", "--chats", "3")["16"]
+    assert take_turns(config, max_bytes, 3, 1000) == 0
+    with pytest.raises(CacheOverflowError):
+        take_turns(config, max_bytes, 7, 1000)
 
 
 def test_batch_and_budget(plan):
@@ -83,6 +285,13 @@ def test_a_config_as_editors_save_it(plan, tmp_path, encoding):
         (LLAMA | {"attn_layer_period": 8}, "cannot size"),
         (LLAMA | {"layer_types": ["novel"] * 2}, "unknown types"),
         (LLAMA, "Pass --context or --budget"),
+        (LLAMA | {"num_attention_heads": 0}, "at least 1"),
+        (LLAMA | {"text_config": "x"}, "must hold settings"),
+        (LLAMA_3_2 | {"num_hidden_layers": 10**9}, "at most 4,096"),
+        (LLAMA_3_2 | {"layer_types": ["full_attention"] * 4}, "all 28 layers, but it is 4 long"),
+        (LLAMA | {"layer_types": ["full_attention"]}, "all 2 layers, but it is 1 long"),
+        (LLAMA_3_2 | {"rope_scaling": {"type": "linear", "factor": 1e999}}, "`factor` of inf"),
+        (LLAMA | {"rope_scaling": {"factor": {"__float__": "Infinity"}}}, "`factor` of inf"),
     ],
 )
 def test_a_config_that_cannot_be_sized(plan, config, message):

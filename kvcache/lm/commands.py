@@ -1,0 +1,114 @@
+"""Run mlx-lm's command-line programs on attached models.
+
+Each of them calls a `load` of its own module. While it runs, that is one which attaches too.
+"""
+
+import importlib
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+from ..spec.layout import check_bits
+from .attachment import attach, detach
+from .layer import groups_in
+
+_ROLLBACK = 16  # attach()'s default
+_FIXED_BY_A_FILE = ("key_bits", "value_bits", "window", "keep")
+
+
+def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> None:
+    """`options` are attach()'s, and `arguments` the command's own."""
+    module = _import(name)
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(sys, "argv", [f"kvcache run {name}", *arguments]))
+        flags = vars(module.setup_arg_parser().parse_args()) if name != "evaluate" else {}
+        loader = _Loader(_checked(name, options, flags), stack)
+        for function, wrap in (
+            ("load", loader.attaching),
+            ("sharded_load", loader.attaching),
+            ("load_prompt_cache", loader.checking),
+        ):
+            if hasattr(module, function):
+                stack.enter_context(patch.object(module, function, wrap(getattr(module, function))))
+        module.main()
+
+
+def _import(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"mlx_lm.{name}")
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'mlx-lm\'s {name} needs {error.name}. Run: pip install "mlx-lm[{name}]"'
+        ) from None
+
+
+def _checked(name: str, options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """mlx-lm would come upon these mistakes only thousands of tokens later."""
+    if options.keys() & {"disk", "disk_bytes"}:
+        raise ValueError(f"`run {name}` looks no prompts up, so --disk would do nothing.")
+    if (bits := check_bits("--kv-bits", flags.get("kv_bits"))) and "max_bytes" in options:
+        raise ValueError(
+            f"A pool cannot turn to --kv-bits {bits} part-way. "
+            f"Pass --key-bits {bits} --value-bits {bits} instead."
+        )
+    if flags.get("draft_model"):
+        n_drafted = flags["num_draft_tokens"]
+        options = {"rollback": max(n_drafted, _ROLLBACK)} | options
+        if options["rollback"] < n_drafted:
+            raise ValueError(
+                f"--rollback is {options['rollback']}, but must cover the {n_drafted} draft tokens."
+            )
+    return options
+
+
+class _Loader:
+    def __init__(self, options: dict[str, Any], stack: ExitStack) -> None:
+        self._options, self._stack = options, stack
+        self._models: list[Any] = []
+
+    def attaching(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            loaded, options, label = load(*args, **kwargs), self._options, ""
+            if self._models:  # The budget and the formats are the main model's.
+                options = {k: options[k] for k in ("rollback", "target") if k in options}
+                label = ", for the draft model"
+            self._stack.callback(detach, loaded[0])
+            _say(f"{attach(loaded[0], **options)}{label}")
+            self._models.append(loaded[0])
+            return loaded
+
+        return wrapper
+
+    def checking(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(path: str, **kwargs: Any) -> Any:
+            caches, metadata = load(path, **kwargs)
+            groups = groups_in(caches)
+            saved = groups[0].cache.options if groups else {}
+            for name in _FIXED_BY_A_FILE:
+                if name in self._options and self._options[name] != _largest(saved.get(name)):
+                    raise ValueError(
+                        f"{path} was not saved with --{name.replace('_', '-')} "
+                        f"{self._options[name]}. Leave that out, or write the file again with it."
+                    )
+            if not groups:
+                _say(
+                    f"kvcache: {path} holds mlx-lm's own cache, which this run goes on with. "
+                    "`kvcache run cache_prompt` writes one of kvcache's."
+                )
+            return caches, metadata
+
+        return wrapper
+
+
+def _largest(option: Any) -> Any:
+    """Of an option that may differ by layer. No window is the widest."""
+    if not isinstance(option, list):
+        return option
+    return None if None in option else max(option)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
