@@ -115,6 +115,12 @@ def test_what_cannot_be_timed_is_refused(capsys, monkeypatch, flags, message):
     assert re.search(message, capsys.readouterr().err)
 
 
+def test_absurd_query_heads_are_refused(saved, capsys):
+    config = PLAIN | {"model_type": "unheard of", "num_attention_heads": 10**9}
+    assert main(["bench", saved(config)]) == 2
+    assert "`num_attention_heads`" in capsys.readouterr().err
+
+
 def test_the_default_context_shrinks_to_fit(monkeypatch):
     monkeypatch.setattr(work, "_on_gpu", lambda: True)
     for free, wanted in ((2**30, 8192), (2**36, 65536)):

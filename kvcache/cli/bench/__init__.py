@@ -27,7 +27,9 @@ from .work import Model, Work, longest_context, read_model, works
 HELP = "time kvcache against stock attention on this machine"
 _LEAST_ROUNDS = 5
 
-_progress = partial(print, file=sys.stderr, flush=True)
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ import mlx.core as mx
 from ...cache import KVCache
 from ...pool import Pool
 from ...spec import quantize
-from ...spec.arguments import show_bytes
+from ...spec.arguments import integer, show_bytes
 from ...spec.device import free_memory
 from ...spec.layout import LayerSpec, Layout
 from ...spec.model_config import context_length, read_config, text_config
@@ -26,6 +26,7 @@ _LLAMA = {
 }
 _USUAL_CONTEXT = {True: 65536, False: 1024}  # by whether there is a GPU
 _LEAST_CONTEXT = 64
+_USUAL_QUERY_HEADS, _MOST_QUERY_HEADS = 32, 1024
 _LEAST_LAYERS = 6
 _STEP_BYTES = 2**30  # More layers are timed while a step reads less than this.
 _CHUNK_TOKENS = 2048  # as mlx-lm cuts a prompt
@@ -59,9 +60,11 @@ def read_model(name: str | None) -> Model:
     config = _LLAMA if name is None else read_config(name)
     layout, inner = Layout(**cache_shape(config)), text_config(config)
     names = "num_attention_heads", "n_head", "n_heads", "num_heads"
-    query_heads = int(next(filter(None, map(inner.get, names)), 4 * layout.kinds[0].heads))
-    latent = bool(inner.get("kv_lora_rank")) and all(map(timing.looks_latent, layout.kinds))
-    return Model(name or "Llama 3 8B", layout, query_heads, latent, context_length(config))
+    key = next(filter(inner.get, names), None)
+    query_heads = integer(key, inner[key], 1, _MOST_QUERY_HEADS) if key else _USUAL_QUERY_HEADS
+    title = (name or "Llama 3 8B") + ("" if key else ", whose config gives no query heads")
+    latent = all(map(timing.looks_latent, layout.kinds))
+    return Model(title, layout, query_heads, latent, context_length(config))
 
 
 def _on_gpu() -> bool:
