@@ -24,6 +24,14 @@ TINY = MODE == "tiny"
 """Sizes that a CPU runs in seconds. They show that a suite works, and their times mean nothing."""
 WARMING = MODE == "warm"
 """Real shapes, once each and beside other suites, only to fill the compilers' caches."""
+if ON_GPU:  # An automatic choice may take `ops`, after a race that other suites disturbed.
+    os.environ.setdefault("KVCACHE_TARGET", "metal" if mx.metal.is_available() else "cuda")
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """All of a suite's cases, or while warming this process's part of them: see run.py."""
+    part, n_parts = map(int, os.environ.get("KVCACHE_BENCH_PART", "0/1").split("/"))
+    return items[part::n_parts]
 
 
 def sized(real: T, tiny: T) -> T:
@@ -81,6 +89,16 @@ def stopwatch(action: Callable[[], Any]) -> float:
 
 def seconds(*actions: Callable[[], Any], n: int = 5) -> list[float]:
     return in_turns(*(partial(stopwatch, action) for action in actions), rounds=n)
+
+
+def decoding_ms(advance: Callable[[], Any], n: int = 4) -> float:
+    """The mean of a run of a generator's steps, after two that fill the pipeline."""
+    for _ in range(repeats(2)):
+        advance()
+    start = time.perf_counter()
+    for _ in range(repeats(n)):
+        advance()
+    return (time.perf_counter() - start) * 1e3 / repeats(n)
 
 
 def time_steps(step: Callable[[], Any], n_layers: int, overlap: bool = True, n: int = 40) -> Timing:

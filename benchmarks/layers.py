@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
-from harness import K, Timing, clean, layers_that_fit, race, sized
+from harness import K, sized
 from mlx_lm.models import base
 from mlx_lm.models import cache as stock
 
@@ -84,18 +84,3 @@ def stock_step(layers: list[Any], n_rows: int = 1, n_tokens: int = 1) -> Callabl
         return out
 
     return step
-
-
-def against_stock(
-    lengths: Sequence[int],
-    settings: Sequence[dict[str, Any]] = ({},),
-    n_tokens: int = 1,
-    make: Callable[[], Any] = stock.KVCache,
-    rounds: int = 5,
-) -> list[Timing]:
-    """Append plus attention: kvcache with each of the `settings`, and last mlx-lm."""
-    clean()
-    n_layers = layers_that_fit(max(lengths) * len(lengths) * TOKEN_BYTES)
-    steps = [our_step(our_cache(n_layers, lengths, **s), n_layers, n_tokens) for s in settings]
-    steps.append(stock_step(stock_caches(n_layers, lengths, make), len(lengths), n_tokens))
-    return race(steps, n_layers, rounds=rounds)

@@ -18,8 +18,15 @@ from tqdm import tqdm
 
 SUITES = [
     "append",
+    "attention",
+    "prefill",
+    "families",
+    "model",
+    "pool",
     "first_use",
 ]
+WARMERS = {"families": 7, "attention": 2}
+"""Processes among which --warm divides the cases that a suite passes through harness.share()."""
 
 
 def _run_suite(name: str, rows: Path) -> None:
@@ -45,8 +52,8 @@ def _run_suite(name: str, rows: Path) -> None:
         )
 
 
-def _spawn(name: str, mode: str | None, limit: float) -> dict[str, Any]:
-    environment = os.environ | ({"KVCACHE_BENCH": mode} if mode else {})
+def _spawn(name: str, mode: str | None, limit: float, part: str = "0/1") -> dict[str, Any]:
+    environment = os.environ | {"KVCACHE_BENCH": mode or "", "KVCACHE_BENCH_PART": part}
     output = subprocess.DEVNULL if mode == "warm" else None
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
@@ -59,6 +66,15 @@ def _spawn(name: str, mode: str | None, limit: float) -> dict[str, Any]:
             failure = f"stopped after {limit:g} s"
         found = json.loads(rows.read_text()) if rows.exists() else {"rows": []}
     return found | {"failure": failure, "seconds": round(time.perf_counter() - start, 1)}
+
+
+def _warm(names: list[str], limit: float) -> None:
+    counts = {name: WARMERS.get(name, 1) for name in names}
+    jobs = [(name, f"{i}/{n}") for name, n in counts.items() for i in range(n)]
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        ends = threads.map(lambda job: _spawn(job[0], "warm", limit, job[1]), jobs)
+        for (name, part), end in zip(jobs, ends, strict=True):
+            print(f"Warmed {name} {part}: {end['failure'] or end['seconds']}", flush=True)
 
 
 def main() -> None:
@@ -78,8 +94,7 @@ def main() -> None:
     path = args.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
     if args.warm:
-        with ThreadPoolExecutor(len(args.only)) as threads:
-            list(threads.map(lambda name: _spawn(name, "warm", args.warm), args.only))
+        _warm(args.only, args.warm)
     for name in tqdm(args.only, "Suites", disable=None):
         tqdm.write(f"\n{name:56} {'kvcache':>9} {'peer':>9}")
         results[name] = _spawn(name, "tiny" if args.tiny else None, args.limit)

@@ -1,45 +1,81 @@
-"""Append plus attention, against mlx-lm's cache plus stock attention."""
+"""Append plus attention for one new token, at Llama 3 8B's shape."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import mlx.core as mx
-from harness import K, Result, clean, compare, copy_bandwidth, seconds, size_name
-from layers import LAYERS, RAGGED, TOKEN_BYTES, against_stock, our_cache, our_step, stock_step
+from harness import (
+    K,
+    Result,
+    against_floor,
+    clean,
+    compare,
+    layers_that_fit,
+    race,
+    share,
+    size_name,
+    sized,
+)
+from layers import (
+    HEAD_DIM,
+    KV_HEADS,
+    RAGGED,
+    TOKEN_BYTES,
+    fill,
+    our_cache,
+    our_step,
+    stock_caches,
+    stock_step,
+)
 from mlx_lm.models import cache as stock
 
+from kvcache import Pool
 
-def _prefill() -> Result:
-    clean()
-    cache = our_cache(LAYERS, [1], capacity=8 * K)
-    step = our_step(cache, LAYERS, 2 * K)
-    layers: list[Any] = [stock.KVCache() for _ in range(LAYERS)]
-    peer_step = stock_step(layers, 1, 2 * K)
+_LENGTHS = sized((K, 8 * K, 32 * K, 128 * K), (32, 128))
+_WINDOW = sized(4 * K, 32)
+_MOST_LAYERS = 16
+_TARGETS = {(K, ""): 1.5, (8 * K, ""): 1.5, (32 * K, ""): 1.5, (128 * K, ""): 1.15}
+_TARGETS |= {(128 * K, "8 bits"): 1.4, (128 * K, "4 bits"): 1.8}
 
-    def ours() -> None:
-        cache.reset()
-        for _ in range(4):
-            mx.eval(step(), cache.state)
 
-    def peer() -> None:
-        layers[:] = [stock.KVCache() for _ in layers]
-        for _ in range(4):
-            mx.eval(peer_step(), [layer.state for layer in layers])
+def _by_length(n: int) -> Iterator[Result]:
+    """The peer is bf16 in every row, since mlx-lm's quantized attention is not fused."""
+    n_layers = layers_that_fit(2 * n * TOKEN_BYTES, _MOST_LAYERS)
+    room = n_layers * (n + K) * TOKEN_BYTES
+    pool = Pool(n_layers=n_layers, n_kv_heads=KV_HEADS, head_dim=HEAD_DIM, max_bytes=room)
+    caches = {"": our_cache(n_layers, [n]), "pooled": fill(pool.open()[0], n_layers, [n])}
+    caches |= {f"{b} bits": our_cache(n_layers, [n], key_bits=b, value_bits=b) for b in (8, 4)}
+    steps = [our_step(cache, n_layers) for cache in caches.values()]
+    *timings, peer = race([*steps, stock_step(stock_caches(n_layers, [n]))], n_layers, n=6)
+    for way, ours in zip(caches, timings, strict=True):
+        name = ", ".join(filter(None, ["Attend", size_name(n), way]))
+        details = {"tokens": n, "way": way}
+        yield compare(name, ours, peer, _TARGETS.get((n, way), 1), details=details)
+    if n == _LENGTHS[-1]:
+        yield against_floor(f"Attend, {size_name(n)}, bandwidth", timings[0], n * TOKEN_BYTES, 0.9)
 
-    mine, theirs = (time * 1e6 / LAYERS for time in seconds(ours, peer))
-    return Result("Prefill 8K in chunks of 2K, attention only", mine, theirs, "us", 0.95)
+
+def _ragged() -> Iterator[Result]:
+    """Stock attention is timed with no mask, which on CUDA would take it off its fast path."""
+    n_rows, longest = len(RAGGED), max(RAGGED)
+    n_layers = layers_that_fit(n_rows * longest * TOKEN_BYTES, _MOST_LAYERS)
+    padded = [stock.KVCache() for _ in range(n_layers)]
+    for layer in padded:
+        keys = mx.random.normal((n_rows, KV_HEADS, longest, HEAD_DIM), mx.bfloat16)
+        mx.eval(layer.update_and_fetch(keys, -keys))
+    steps = our_step(our_cache(n_layers, RAGGED), n_layers), stock_step(padded, n_rows)
+    name = f"Attend, {n_rows} rows of {min(RAGGED)} to {longest:,}"
+    yield compare(name, *race(steps, n_layers), 1.5, meaning="faster than padded, with no mask")
+
+
+def _ring() -> Iterator[Result]:
+    n_layers, held = layers_that_fit(_WINDOW * TOKEN_BYTES), [_WINDOW + 100]
+    rings = stock_caches(n_layers, held, lambda: stock.RotatingKVCache(_WINDOW))
+    steps = our_step(our_cache(n_layers, held, window=_WINDOW), n_layers), stock_step(rings)
+    yield compare(f"Attend, full ring of {size_name(_WINDOW)}", *race(steps, n_layers), 1)
 
 
 def run() -> Iterator[Result]:
-    for n in (K, 2 * K, 4 * K, 8 * K, 16 * K, 32 * K, 128 * K):
-        ours, peer = against_stock([n], rounds=12)
-        yield compare(f"Attend, {size_name(n)}", ours, peer, 1.15 if n > 32 * K else 1.5)
-    clean()
-    at_copy_speed = 128 * K * TOKEN_BYTES / copy_bandwidth() * 1e6
-    yield Result("Attend, 128K, bandwidth", ours.median, at_copy_speed, "us", 0.85, "of a copy's")
-
-    ours, peer = against_stock(RAGGED, rounds=2)
-    yield compare("Attend, 16 rows of 512 to 8,192", ours, peer, 6)
-    ours, peer = against_stock([5000], [{"window": 4096}], 4, lambda: stock.RotatingKVCache(4096))
-    yield compare("Attend, full ring of 4,096, 4 queries", ours, peer, 2)
-    yield _prefill()
+    for case in share([*(partial(_by_length, n) for n in _LENGTHS), _ragged, _ring]):
+        clean()
+        yield from case()

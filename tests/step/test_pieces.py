@@ -3,8 +3,8 @@
 import mlx.core as mx
 import numpy as np
 import pytest
-from attention_pair import Pair, error
-from support import BF16, F32, active_memory, new_cache, to_mlx
+from attention_pair import Pair
+from support import F32, active_memory, new_cache, to_mlx
 
 from kvcache.spec.formats import Format
 from kvcache.spec.layout import LayerSpec
@@ -70,14 +70,13 @@ def test_pieces_of_tokens(make, budget, shape, scoring):
     assert pair.cache.offsets == [170, 9]
 
 
-def test_joining_pieces_adds_little_error_where_scores_are_large(budget):
-    errors = []
-    for n_bytes in (2**30, 1):
-        budget(n_bytes)
-        pair = Pair(new_cache, dims=(32, 16), heads=(4, 1), latent=True, capacity=700, target="ops")
-        pair.append(600)
-        errors.append(error(*pair.attend(16, sinks=np.zeros(4, BF16), scale=0.3)))
-    assert errors[1] < 1.2 * errors[0]
+def test_pieces_are_joined_finely_where_scores_are_large(budget):
+    parts, pair = budget(1), Pair(new_cache, heads=(4, 1), target="ops")
+    # Whole scores near 144, which bfloat16 holds exactly. Their logsumexp it would round by 0.5.
+    queries, keys, values = (np.sign(x) for x in pair.tokens(300))
+    queries[..., 0] = keys[..., 0] = 12
+    pair.check(300, tokens=[queries, keys, values], scale=1)
+    assert len(parts) > 4
 
 
 @pytest.mark.parametrize("paged", [False, True])
