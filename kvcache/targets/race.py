@@ -8,7 +8,7 @@ from functools import partial
 
 from ..errors import DeviceMemoryError
 from ..spec.device import free_memory
-from ..spec.layout import Layout
+from ..spec.layout import LayerSpec, Layout
 from . import timing
 
 CLEAR_LOSS = 1.25
@@ -21,10 +21,17 @@ _BYTES = 192 * 2**20  # for each side: more than a GPU's own caches hold
 def ops_can_serve(layout: Layout) -> bool:
     """Whether `ops` hands stock attention this cache's tokens where they lie.
 
-    It would decode a quantized history, or join a latent one, at every step, into a temporary that
-    no budget counts. The same goes for pages, which is why a pool never races.
+    It would decode a quantized history at every step, into a temporary that no budget counts. The
+    same goes for pages, which is why a pool never races.
     """
-    return not any(spec.format.quantized or timing.looks_latent(spec) for spec in layout.kinds)
+    return not any(spec.format.quantized for spec in layout.kinds)
+
+
+def _guess(spec: LayerSpec) -> timing.Layer:
+    """A cache does not know its query heads. Most models have about 32, and up to 8 per KV head."""
+    if timing.looks_latent(spec):
+        return timing.Layer(spec, 32, latent=True)
+    return timing.Layer(spec, spec.heads * min(max(32 // spec.heads, 1), 8))
 
 
 def course(layout: Layout) -> tuple[list[timing.Layer], int] | None:
@@ -34,9 +41,7 @@ def course(layout: Layout) -> tuple[list[timing.Layer], int] | None:
     n_fitting = bisect_right(lengths, _BYTES, key=lambda n: timing.held_bytes(specs, n))
     if not ops_can_serve(layout) or timing.held_bytes(specs, _LEAST_TOKENS) > 2 * _BYTES:
         return None
-    # A cache does not know its query heads. Most models have about 32, and up to 8 per KV head.
-    layers = [timing.Layer(spec, spec.heads * min(max(32 // spec.heads, 1), 8)) for spec in specs]
-    return layers, lengths[max(n_fitting - 1, 0)]
+    return list(map(_guess, specs)), lengths[max(n_fitting - 1, 0)]
 
 
 def run(name: str, layers: list[timing.Layer], n_tokens: int, make: timing.MakeCache) -> float:

@@ -240,6 +240,12 @@ def test_the_race_times_steady_decoding(automatic, short_race, costs, loses):
     assert short_race[automatic.name] == [] and mx.random.uniform().item() == wanted
 
 
+def test_a_latent_cache_races_on_latent_attention(automatic, short_race):
+    short_race.update({automatic.name: [2] * 6, "ops": [1] * 6})
+    cache = new_cache(n_layers=2, n_kv_heads=1, head_dim=48, value_dim=16)
+    assert cache.target == "ops" and all(layer.latent for layer in race.course(cache._layout)[0])
+
+
 def test_with_no_room_to_race_the_kernels_stay(automatic, restart, short_race, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(race, "free_memory", lambda: 0)
