@@ -247,6 +247,11 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
     "qwen": {"kv_channels": 16, "num_key_value_heads": 4},
     "plamo": {"n_shared_head": 2},
+    "phimoe": {
+        "original_max_position_embeddings": 256,
+        "rope_scaling": _all([1.0] * 8, "short_factor long_factor")
+        | _all(1.2, "short_mscale long_mscale"),
+    },
     "phixtral": {"rotary_dim": 8, "num_vocab": VOCABULARY},
     "rwkv7": _all(8, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim"),
     "minimax_m3_vl": {

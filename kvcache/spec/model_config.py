@@ -61,12 +61,18 @@ def read_config(model: str) -> dict[str, Any]:
     if path.stat().st_size > _LARGEST_CONFIG:
         raise ValueError(f"{path} is over 16 MiB, too large for a config.json. Name the folder.")
     try:
-        config = json.loads(path.read_bytes(), object_hook=_untagged)
+        config = json.loads(path.read_bytes(), parse_float=_number, object_hook=_untagged)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} holds a JSON {type(config).__name__}, not a model's settings.")
     return config
+
+
+def _number(text: str) -> int | float:
+    """Some tools write 32 as 32.0."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _untagged(found: dict[str, Any]) -> Any:

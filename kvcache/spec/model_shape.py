@@ -69,8 +69,7 @@ def _number(config: Mapping[str, Any], *names: str, default: int | None = None) 
         if default is None:
             raise ValueError(f"The config has no `{names[0]}`. Is this a transformer's config?")
         return default
-    value = config[name]
-    return integer(name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 0)
+    return integer(name, config[name], 0)
 
 
 def _layer_types(config: Mapping[str, Any]) -> list[str]:

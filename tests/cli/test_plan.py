@@ -274,6 +274,11 @@ def test_a_config_as_editors_save_it(plan, tmp_path, encoding):
     assert plan(text.encode(encoding), path=tmp_path / "config.json")["16"] == str(10 * 1024)
 
 
+def test_whole_numbers_written_with_a_point(plan):
+    pointed = re.sub(r": (\d+)\b", r": \1.0", json.dumps(QWEN_3_6)).encode()
+    assert plan(pointed, "--context", "9").text == plan(QWEN_3_6, "--context", "9").text
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
