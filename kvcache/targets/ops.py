@@ -6,6 +6,8 @@ the new value, that is, while nothing else refers to it. Hence the evaluations b
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +18,7 @@ from .base import MAX_BACKLOG, Allocation, Region, Seen, Target, backlog_of
 from .plan import Plan, RowPlan, Run, ring_runs
 
 _DECODING_COPIES = 4  # of the tokens in float32, alive at once while they are rotated back
+Index = tuple[Any, ...]
 
 
 class _Planes(Allocation):
@@ -105,18 +108,46 @@ def _paged_records(region: Region, plan: Plan, row: RowPlan, first: int, stop: i
     return pieces + mx.array(slots % n, mx.int32) + n * mx.arange(plan.spec.heads)[:, None]
 
 
-def _blocks(plan: Plan) -> list[tuple[int, int]]:
-    """Ranges of the plan's rows that one slice can serve: all at once, if they are alike."""
-    first = plan.rows[0]
-    if (
-        len(plan.rows) > 1
-        and plan.table is None
-        and all(
-            row.row == first.row + i and row[1:] == first[1:] for i, row in enumerate(plan.rows)
-        )
-    ):
-        return [(0, len(plan.rows))]
-    return [(i, i + 1) for i in range(len(plan.rows))]
+def _blocks(rows: Sequence[RowPlan], heads: int) -> list[tuple[slice, slice, RowPlan]]:
+    """The (rows, strips, plan) that one slice can serve: all rows at once, if they are alike."""
+    first = rows[0]
+    if all(row.row == first.row + i and row[1:] == first[1:] for i, row in enumerate(rows)):
+        return [(slice(None), slice(first.row * heads, (first.row + len(rows)) * heads), first)]
+    return [
+        (slice(i, i + 1), slice(row.row * heads, (row.row + 1) * heads), row)
+        for i, row in enumerate(rows)
+    ]
+
+
+# These two are cached because every layer of a step asks for the same.
+@lru_cache(maxsize=16)
+def _writes(
+    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, n_tokens: int
+) -> list[tuple[Index | None, Index, int]]:
+    """For each run: its part of the call's tokens unless it is all, its place, and its length."""
+    writes: list[tuple[Index | None, Index, int]] = []
+    for own, strips, row in _blocks(rows, heads):
+        for first, stop in _stored_pieces(row):
+            for slot, n in ring_runs(row.start + first, row.start + stop, keep, row.phase, slots):
+                whole = own == slice(None) and n == n_tokens
+                part = None if whole else np.s_[own, :, first : first + n]
+                writes.append((part, np.s_[..., strips, slot : slot + n, :], n))
+                first += n
+    return writes
+
+
+@lru_cache(maxsize=16)
+def _reads(
+    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, length: int
+) -> list[list[Index]]:
+    """For each block of rows, the places of its first `length` local positions."""
+    return [
+        [
+            np.s_[..., strips, slot : slot + n, :]
+            for slot, n in ring_runs(0, length, keep, row.phase, slots)
+        ]
+        for _, strips, row in _blocks(rows, heads)
+    ]
 
 
 def _join(arrays: list[mx.array], axis: int) -> mx.array:
@@ -164,35 +195,32 @@ class OpsTarget(Target):
             (mx.eval if mx.default_device() == mx.cpu else mx.async_eval)(_arrays(allocation))
 
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
-        spec, allocation = plan.spec, region.allocation
-        arrays, (n_rows, heads, n_tokens, _) = _arrays(allocation), keys.shape
-        slots, in_planes = allocation.buffer.shape[-2], len(arrays) == 2
-        for low, high in _blocks(plan):
-            row = plan.rows[low]
-            strips = slice(row.row * heads, (row.row + high - low) * heads)
-            for first, stop in _stored_pieces(row):
-                new: Sequence[mx.array] = keys, values
-                if (high - low, stop - first) != (n_rows, n_tokens):
-                    new = [x[low:high, :, first:stop] for x in new]
-                if high - low > 1:
-                    new = [x.flatten(0, 1) for x in new]
-                if not in_planes:
-                    new = [spec.format.encode(*new)]
-                first, stop = row.start + first, row.start + stop
-                if plan.table is not None:
-                    places = _paged_records(region, plan, row, first, stop)
-                    allocation.buffer = allocation.ticket = _put(allocation.buffer, places, *new)
-                    continue
-                runs = ring_runs(first, stop, spec.retention.keep, row.phase, slots)
-                done = 0
-                for slot, length in runs:
-                    for array, x in zip(arrays, new, strict=True):
-                        some = x if len(runs) == 1 else x[..., done : done + length, :]
-                        # MLX turns an assignment to the whole into `some` itself, strides and all.
-                        some = mx.contiguous(some) if length == slots else some
-                        array[..., strips, slot : slot + length, :] = some
-                    done += length
+        spec, allocation, n_tokens = plan.spec, region.allocation, keys.shape[2]
+        if plan.table is not None:
+            self._append_paged(region, plan, keys, values)
+            return
+        slots = allocation.buffer.shape[-2]
+        writes = _writes(tuple(plan.rows), spec.heads, spec.retention.keep, slots, n_tokens)
+        for part, place, length in writes:
+            new = (keys, values) if part is None else (keys[part], values[part])
+            if len(plan.rows) > 1:
+                new = new[0].flatten(0, 1), new[1].flatten(0, 1)
+            if length == slots:  # MLX turns an assignment to the whole into its right side.
+                new = mx.contiguous(new[0]), mx.contiguous(new[1])
+            if isinstance(allocation, _Planes):
+                allocation.buffer[place], allocation.values[place] = new
+            else:
+                allocation.buffer[place] = spec.format.encode(*new)
         self._wrote(allocation, backlog_of(n_tokens))
+
+    def _append_paged(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
+        allocation = region.allocation
+        for i, row in enumerate(plan.rows):
+            for first, stop in _stored_pieces(row):
+                records = plan.spec.format.encode(keys[i, :, first:stop], values[i, :, first:stop])
+                places = _paged_records(region, plan, row, row.start + first, row.start + stop)
+                allocation.buffer = allocation.ticket = _put(allocation.buffer, places, records)
+        self._wrote(allocation, backlog_of(keys.shape[2]))
 
     def gather(
         self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
@@ -221,14 +249,17 @@ class OpsTarget(Target):
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
             return [records]
-        blocks: list[list[mx.array]] = [[] for _ in arrays]
-        for low, high in _blocks(plan):
-            row = plan.rows[low]
-            strips = slice(row.row * spec.heads, (row.row + high - low) * spec.heads)
-            runs = ring_runs(0, length, spec.retention.keep, row.phase, arrays[0].shape[-2])
-            for own, array in zip(blocks, arrays, strict=True):
-                own.append(_join([array[..., strips, slot : slot + n, :] for slot, n in runs], -2))
-        return [_join(own, -3).reshape(len(plan.rows), spec.heads, length, -1) for own in blocks]
+        slots = arrays[0].shape[-2]
+        reads = _reads(tuple(plan.rows), spec.heads, spec.retention.keep, slots, length)
+        if len(reads) == len(reads[0]) == 1:
+            stored = [array[reads[0][0]] for array in arrays]
+        else:
+            stored = [
+                _join([_join([x[at] for at in own], -2) for own in reads], -3) for x in arrays
+            ]
+        if len(plan.rows) == 1 and len(arrays) == 2:
+            return stored
+        return [x.reshape(len(plan.rows), spec.heads, length, -1) for x in stored]
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.
