@@ -21,6 +21,7 @@ SUITES = [
     "attention",
     "prefill",
     "families",
+    "latent",
     "model",
     "pool",
     "first_use",
