@@ -1,257 +1,391 @@
-"""attach() and detach()."""
+"""What kvcache keeps for one attached model: its setup, its pool, and which weights it has."""
 
 import copy
 import functools
-import sys
-from typing import Any
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
 from ..cache import KVCache
-from ..pool import Pool
-from ..spec.arguments import integer, requested_target
+from ..errors import KVCacheError
+from ..pool import Lookup, Pool, Tokens
+from ..spec.arguments import integer
+from ..spec.device import refuse_transforms
 from ..spec.layout import Layout
-from ..spec.model_config import context_length
-from ..spec.retention import MAX_TOKENS
-from . import routing
+from . import callers, forward, routing
 from .group import Group
-from .layer import KVCacheLayer, leaves
+from .hooks import attachment_of, hook, unhook
+from .layer import KVCacheLayer, LayerList
 from .probe import Profile, probe
-from .report import Report
-from .shapes import KEPT_BY_MAX_KV_SIZE, mismatch, narrowed
+from .provenance import RowFacts, Weights, parameters_of, reassigned
+from .recurrent import sites
+from .recurrent.probe import probe_state
+from .report import PoolSource, Report
+from .seat import Seat, groups_in, leaves
+from .setup import Setup, checked_options, context_of
+from .shapes import KEPT_BY_MAX_KV_SIZE, mismatch
 
-_STORAGE_OPTIONS = ("rollback", "dtype", "key_bits", "value_bits")
-_OPTIONS = (*_STORAGE_OPTIONS, "window", "keep", "capacity", "reserve", "target", "max_bytes")
-_FIRST_RESERVE = 256
-_RECURRENT = ("ArraysCache", "NoneType")  # caches that do not grow
+_attachments: "weakref.WeakValueDictionary[int, Attachment]" = weakref.WeakValueDictionary()
+
+
+def attachments() -> list["Attachment"]:
+    found = filter(None, [ref() for ref in _attachments.valuerefs()])
+    return [each for each in found if each.attached]
+
+
+class _Looks(NamedTuple):
+    """A model as it was when its setup was last found to hold."""
+
+    kinds: list[Any]
+    shapes: list[Any]
+    weights: Weights
 
 
 class Attachment:
+    setup: Setup
+    layout: Layout
+
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
-        self.model, self.options = model, options
-        self.model_class = type(model)
+        self.model, self.model_class = model, type(model)
         self.own_make_cache = getattr(model, "make_cache", None)
-        self.pool: Pool | None = None
-        self.weights: Any = None
+        self.options = dict(options)
+        self.begin(self.options.pop("pool", None))
+        self.site_modules: list[Any] = []
         self.modules = routing.install(model)
         try:
-            self._refresh()
+            self.refresh()
         except BaseException:
-            routing.uninstall(self.modules)
+            self.uninstall()
             raise
+        if self.pool is options.get("pool", False):
+            options["pool"].max_bytes = options["max_bytes"]
+
+    def begin(self, pool: Pool | None) -> None:
+        self._source, self.weights, self._lock = (
+            PoolSource(self, pool),
+            Weights(),
+            threading.RLock(),
+        )
+        self._probed: _Looks | None = None
+        self.namespaces: dict[Hashable, object] = {}
+        """Which PromptCache has each of the pool's namespaces."""
+        _attachments[id(self)] = self
+
+    def install(self) -> None:
+        self.modules = routing.install(self.model)
+        for module in self.site_modules:
+            sites.hook(module)
+
+    def uninstall(self) -> None:
+        sites.unhook(self.site_modules)
+        routing.uninstall(self.modules)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         """For a copy of the model, which may get other weights and so needs a pool of its own."""
         other = memo[id(self)] = copy.copy(self)
         other.model, other.own_make_cache = copy.deepcopy((self.model, self.own_make_cache), memo)
-        other.modules, other.pool, other.weights = copy.deepcopy(self.modules, memo), None, None
+        other.modules, other.site_modules = copy.deepcopy((self.modules, self.site_modules), memo)
+        other.setup = replace(self.setup, reassigned=copy.deepcopy(self.setup.reassigned, memo))
+        other.begin(None)
         return other
 
-    def _stock_caches(self) -> list[Any]:
+    @property
+    def attached(self) -> bool:
+        return attachment_of(self.model) is self
+
+    @property
+    def pool(self) -> Pool | None:
+        return self._source.pool
+
+    @property
+    def profile(self) -> Profile:
+        return self.setup.profile
+
+    @property
+    def capacity(self) -> int:
+        return self.setup.capacity
+
+    @property
+    def reuses(self) -> bool:
+        """Whether release() stores prompts for open() to find."""
+        return self.pool is not None and set(self.setup.kept) <= {"NoneType"}
+
+    def stock_caches(self) -> list[Any]:
         if self.own_make_cache is not None:
             return self.own_make_cache()
         return [stock.KVCache() for _ in self.model.layers]
 
-    def _refresh(self) -> None:
-        """Probe the model, unless its weights look as they did: sharding changes the keys."""
-        weights = [(w.shape, w.dtype) for w in dict(tree_flatten(self.model.parameters())).values()]
-        if weights == self.weights:
-            return
-        forward = functools.partial(self.model_class.__call__, self.model)
-        self.profile: Profile = probe(self.model, forward, self._stock_caches)
-        self._refuse_partial(
-            {k: v for k, v in self.options.items() if k in ("window", "max_bytes")}
-        )
-        if self.profile.taken:
-            self._configure()
-        elif limits := self.options.keys() & {"capacity", "key_bits", "value_bits", "dtype"}:
-            raise ValueError(
-                f"{sorted(limits)} cannot be honoured: the model keeps its own cache, because "
-                f"{self.profile.reason}. Leave these options out."
-            )
-        self.weights = weights
+    def _follow_weights(self) -> None:
+        if not self.weights.in_place():
+            refuse_transforms()
+            self.weights = Weights.of(self.model)
+        if (pool := self.pool) is not None and pool.weights != self.weights.name:
+            pool.weights = self.weights.name
 
-    def _refuse_partial(self, limits: dict[str, Any]) -> None:
-        growing = sorted(set(self.profile.others) - set(_RECURRENT))
-        if limits and (growing or not self.profile.taken):
-            kept = ", ".join(growing) or "cache"
-            raise ValueError(
-                f"{limits} cannot be honoured: the model keeps its own {kept} "
-                f"({self.profile.reason or 'not plain keys and values'}). Leave the limit out."
-            )
+    def refresh(self, caches: list[Any] | None = None) -> None:
+        """Before a new cache is made: follow the weights, and if given stock caches the windows."""
+        with self._lock:
+            probed = self._probed
+            if probed and caches and _kinds(caches) != probed.kinds:
+                self.weights.retire()
+            if not (probed and probed.weights is self.weights and self.weights.in_place()):
+                self._probe_if_changed(probed)
+            self._follow_weights()
 
-    def _configure(self) -> None:
-        options = self.options
-        layout = self._layout(options.get("window"), options.get("keep", 0))
-        args = getattr(getattr(self.model, "language_model", self.model), "args", None)
-        args = args or getattr(self.model, "args", None)
-        context = min((args and context_length(vars(args))) or MAX_TOKENS, MAX_TOKENS)
-        self.capacity = integer("capacity", options.get("capacity", context), 1, MAX_TOKENS)
-        if options.get("reserve") is not None:
-            integer("reserve", options["reserve"], 1)
-        self.target = options.get("target")
-        pooled = "max_bytes" in options
-        if not (self.profile.routed or pooled or layout.kinds[0].format.quantized):
-            # There `ops` hands the model views of storage, where a kernel would have to copy.
-            self.target = requested_target(self.target) or "ops"
-        if pooled and (self.pool is None or self.pool.options != layout.options()):
-            self.pool = None
-            self.pool = Pool(
-                **layout.options(),
-                max_bytes=options["max_bytes"],
-                capacity=self.capacity,
-                target=self.target,
-            )
-        self.layout = layout
-        sample = KVCache(**layout.options(), capacity=1, reserve=1, target=self.target)
-        self.runner = sample.target
-        self.n_unfused = sum(not sample.layer(i).fused for i in range(len(layout.layers)))
+    def _probe_if_changed(self, probed: _Looks | None) -> None:
+        refuse_transforms()
+        model, kinds = self.model, _kinds(self.stock_caches())
+        recurrence = self.setup.recurrence if probed else None
+        present = set(map(id, model.modules()))
+        replaced = recurrence and any(id(site.module) not in present for site in recurrence.sites)
+        # Sharding changes the keys, for one.
+        if replaced or not probed or (kinds, _shapes(model)) != (probed.kinds, probed.shapes):
+            self._set_up()
+        self.weights = Weights.of(model)
+        self._probed = _Looks(kinds, _shapes(model), self.weights)
 
-    def _layout(self, limit: Any, keep: Any) -> Layout:
-        storage = {name: self.options[name] for name in _STORAGE_OPTIONS if name in self.options}
-        return Layout(**narrowed(self.profile, limit, keep) | storage)
+    def _set_up(self) -> None:
+        model, options = self.model, self.options
+        call = functools.partial(self.model_class.__call__, model)
+        untouched = parameters_of(model)
+        profile = probe(model, call, self.stock_caches)
+        found = probe_state(call, self.stock_caches, profile, self.site_modules)
+        setup = Setup(options, *found, context_of(model), reassigned(untouched))
+        self._probed = None  # Whatever fails from here on is done again by the next call.
+        if setup.stores:
+            self.layout = layout = setup.layout(options.get("window"), options.get("keep", 0))
+            if "max_bytes" not in options:
+                setup.new_cache(layout, sample=True)
+            elif self.pool is None or not setup.suits(self.pool, layout):
+                self._source.pool = None  # Its memory may be needed.
+                self.weights = Weights.of(model)
+                self._source.pool = setup.new_pool(layout, self.weights.name)
+        self.setup = setup
 
     def make_cache(self) -> list[Any]:
-        # make_prompt_cache() drops `max_kv_size` for any model with a make_cache(). Callers have
-        # imported it by name, so it cannot be wrapped; its frame is the one place to ask.
-        caller = sys._getframe(1)  # noqa: SLF001
-        asked = caller.f_code is stock.make_prompt_cache.__code__
-        max_kv_size = caller.f_locals["max_kv_size"] if asked else None
-        self._refresh()
+        max_kv_size, caches = callers.max_kv_size(), self.stock_caches()
+        self.refresh(caches)
+        setup = self.setup
         if max_kv_size is not None:
-            self._refuse_partial({"max_kv_size": max_kv_size})
-        if not self.profile.taken:
-            return self._stock_caches()
-        if self.pool is not None and max_kv_size is None:
-            return self.wrap(self.pool.open()[0])
-        layout = self.layout
-        if max_kv_size is not None:
+            setup.refuse_partial({"max_kv_size": max_kv_size})
             if self.pool is not None or "window" in self.options:
                 raise ValueError(
                     f"max_kv_size={max_kv_size} conflicts with the `window` or `max_bytes` that "
                     f"the model was attached with. Attach it with window={max_kv_size}, keep=4."
                 )
             limit = integer("max_kv_size", max_kv_size, KEPT_BY_MAX_KV_SIZE + 1)
-            layout = self._layout(limit, KEPT_BY_MAX_KV_SIZE)
-        reserve = self.options.get("reserve", _FIRST_RESERVE)
-        return self.wrap(
-            KVCache(**layout.options(), capacity=self.capacity, reserve=reserve, target=self.target)
-        )
+            return self._wrap(setup.new_cache(setup.layout(limit, KEPT_BY_MAX_KV_SIZE)), caches)
+        if not setup.stores:
+            return caches
+        cache = setup.new_cache(self.layout) if self.pool is None else self.pool.open()[0]
+        return self._wrap(cache, caches)
 
-    def wrap(self, cache: KVCache) -> list[Any]:
-        group = Group(cache)
-        group.attachment = self
-        return self.profile.substitute(self._stock_caches(), group)
+    def _wrap(self, cache: KVCache, caches: list[Any], **facts: Any) -> list[Any]:
+        """Put the layers of `cache` into a new list of the model's own."""
+        group, recurrence = Group(cache), self.setup.recurrence
+        group.attachment, group.facts = self, (RowFacts.begun(self.weights)._replace(**facts),)
+        caches = self.profile.substitute(caches, group)
+        self._complete(caches, group)
+        if recurrence and cache.checkpoint is not None:
+            group.seat_state(recurrence.seating, recurrence.restored(cache.checkpoint))
+            cache.checkpoint = None
+        return caches
+
+    def _complete(self, caches: Any, group: Group) -> None:
+        """Take over the stock caches that lie among the group's layers."""
+        if self.setup.recurrence and not group.seating.slots:
+            self.setup.recurrence.take_over(caches, group)
+        for cache in caches:
+            if type(cache) is stock.CacheList and KVCacheLayer in map(type, leaves([cache])):
+                cache.__class__ = LayerList
+
+    def _current_pool(self, caches: list[Any]) -> Pool:
+        self.refresh(caches)
+        if self.pool is None:
+            raise ValueError("This model has no pool. Attach it with `max_bytes`.")
+        return self.pool
+
+    def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
+        """Pool.lookup(), under the weights that the model has now."""
+        return self._current_pool([]).lookup(tokens, reserve, namespace)
+
+    def open(
+        self, tokens: Tokens, namespace: Hashable = None, reserve: int = 0
+    ) -> tuple[list[Any], int]:
+        """The model's caches on the longest stored prefix of a prompt, and that prefix's length."""
+        caches = self.stock_caches()
+        cache, n_reused = self._current_pool(caches).open(tokens, reserve, namespace)
+        facts = {"reused": n_reused > 0, "prompt_end": len(tokens), "guessed": False}
+        return self._wrap(cache, caches, **facts), n_reused
+
+    def release(
+        self, caches: list[Any], tokens: Tokens, namespace: Hashable = None, shared: bool = False
+    ) -> bool:
+        """Store a one-row cache as far as `tokens` go, if it can be. The caches stay usable."""
+        self.refresh()
+        pool, groups = self.pool, groups_in(caches)
+        if pool is None or not self.reuses or len(groups) != 1:
+            return False
+        self._fit(groups[0], caches)
+        if not groups[0].facts[0].made_by(self.weights):
+            return False
+        group = groups[0].extract(0)
+        extra, arrays = max(group.offsets[0] - len(tokens), 0), None
+        if group.can_trim(extra):
+            group.trim(extra)
+            arrays = forward.checkpoint_of(group.arrays) or None
+        elif group.can_trim_keys(extra):
+            group.owned().trim(extra)  # Its earlier checkpoints still serve.
+        else:
+            return False
+        try:
+            cache = group.moved(pool, None, self.layout.options())
+        except (KVCacheError, ValueError):  # One from a file, too large or in another format.
+            return False
+        if cache.pool is not pool:
+            return False
+        mx.async_eval(arrays)  # Another thread's would fail here, and not inside the pool.
+        held = tokens[: cache.offsets[0]]
+        pool.release(cache, held, namespace=namespace, checkpoint=arrays, shared=shared)
+        return True
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The model's __call__. Attention is routed only for as long as this runs."""
+        if not self.setup.reassigned:
+            return self._run(*args, **kwargs)
+        # Gemma 3n casts and clips some weights in every pass. That makes them no other weights.
+        kept = [(module, key, module[key]) for module, key in self.setup.reassigned]
+        try:
+            return self._run(*args, **kwargs)
+        finally:
+            for module, key, array in kept:
+                module[key] = array
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         caches = kwargs.get("cache", args[2] if len(args) > 2 else None)
         listed = caches if isinstance(caches, list | tuple) else ()
-        group = next((c.group for c in leaves(listed) if isinstance(c, KVCacheLayer)), None)
+        group = next((c.group for c in leaves(listed) if isinstance(c, Seat)), None)
         if group is None:
             return self.model_class.__call__(*args, **kwargs)
-        if group.attachment is not self:
-            self._check(group, listed)
-        cache = _readied(group, args[1] if len(args) > 1 else None)
-        try:
-            group.routed = self.profile.routed
-            return cache.run_step(self.model_class.__call__, *args, **kwargs)
-        finally:
-            group.routed, group.deferred = False, None
-            group.fetched.clear()
+        if self._probed is None:
+            self.refresh()
+        self._follow_weights()
+        n_rows, n_tokens = forward.batch_shape(*args[1:], *kwargs.values())
+        if n_rows > 1 and not (group.batched or group.mid_step) and group.offsets == [0]:
+            group.select([0] * n_rows)  # An empty cache takes on the batch size of its first call.
+        if group.checked is not self.weights or group.attachment is not self:
+            self._fit(group, listed)
+            forward.note_weights(group, self.weights)
+        if (stop := max(group.offsets) + n_tokens) > group.cache.capacity:
+            self._let_a_draft_pass(group, stop)
+        setup = self.setup
+        own = setup.recurrence.sites if setup.recurrence else ()
+        call = functools.partial(self.model_class.__call__, *args, **kwargs)
+        return forward.run(group, setup.profile.routed, own, n_tokens, call)
 
-    def _check(self, group: Group, caches: Any) -> None:
-        """Take on a cache that was loaded, or made under another attachment, if it fits."""
-        expected = self.layout if self.profile.taken else None
-        problem = mismatch(
-            Layout(**group.cache.options), len(list(leaves(caches))), self.profile, expected
-        )
-        if problem:
-            raise ValueError(
-                f"This cache was made for a model of another shape: {problem}. "
-                "Make a new one with make_prompt_cache(model)."
-            )
-        group.attachment = self
+    def _let_a_draft_pass(self, group: Group, stop: int) -> None:
+        """Past its own context length a draft model only guesses worse."""
+        if "capacity" not in self.options and callers.is_drafting(self.model):
+            group.owned().capacity = 2 * stop
+
+    def _fit(self, group: Group, caches: Any) -> None:
+        """Take on a cache that was loaded, or made under another setup, if it has the shape."""
+        setup = self.setup
+        if group.attachment is not self or any(f.weights is not self.weights for f in group.facts):
+            expected, n_caches = self.layout if setup.stores else None, len(list(leaves(caches)))
+            problem = mismatch(Layout(**group.cache.options), n_caches, setup.profile, expected)
+            found, own = group.seating, setup.recurrence and setup.recurrence.seating
+            if not problem and own and found.slots and found != own:
+                problem = f"{len(found.slots)} recurrent layers unlike the model's {len(own.slots)}"
+            if problem:
+                raise ValueError(
+                    f"This cache was made for a model of another shape: {problem}. "
+                    "Make a new one with make_prompt_cache(model)."
+                )
+        self._complete(caches, group)
         group.reused_layers, group.mask_rank = self.profile.reused_layers, self.profile.mask_rank
+        group.attachment = self
+
+    def check_window(self, layer: int, window: Any) -> None:
+        """A mask that is wider than a ring would see tokens that the ring has dropped."""
+        own = self.profile.shape["window"][layer]
+        if own is not None and window > own:
+            raise ValueError(
+                f"The model now asks for a window of {window:,}, but layer {layer} of its cache "
+                f"keeps {own:,}. Give its make_cache() the same window, and make a new cache."
+            )
 
     def report(self) -> Report:
-        profile, reason = self.profile, self.profile.reason
-        if not profile.taken:
-            return Report("own", reason, 0, tuple(profile.others), None)
-        if profile.routed and self.n_unfused and self.runner != "ops":
-            reason = f"{self.n_unfused} gather first, as the kernel does not take their head size"
-        path, kept = "fused" if profile.routed else "ops", tuple(profile.others)
-        return Report(path, reason, len(profile.taken), kept, self.runner, self.pool)
+        setup, pool = self.setup, self.pool
+        profile, reason, target = setup.profile, setup.profile.reason, None
+        path = "fused" if profile.routed else "ops" if profile.taken else "own"
+        if profile.taken:
+            sample = setup.new_cache(self.layout, sample=True) if pool is None else _sample(pool)
+            target = sample.target
+            n_unfused = sum(not sample.layer(i).fused for i in range(len(profile.taken)))
+            if profile.routed and n_unfused and target != "ops":
+                reason = f"{n_unfused} gather first, as the kernel does not take their head size"
+            reason = "; ".join(filter(None, [reason, sample.target_reason]))
+        n_recurrent = len(setup.recurrence.places) if setup.recurrence else 0
+        return Report(
+            *(path, reason, len(profile.taken), setup.kept, target, n_recurrent),
+            state_reason=setup.state_reason,
+            _source=self._source,
+        )
 
 
-def _readied(group: Group, inputs: Any) -> KVCache:
-    """The cache that this step goes to. An empty one takes on the batch size of its first call."""
-    if group.cache.mid_step:
-        return group.cache
-    n_rows = inputs.shape[0] if getattr(inputs, "ndim", 0) > 1 else 1
-    if n_rows > 1 and not group.batched and group.cache.offsets == [0]:
-        group.select([0] * n_rows)
-    return group.owned()
+def _sample(pool: Pool) -> KVCache:
+    """An empty cache of the pool's that does not count as a miss."""
+    empty = KVCache(**pool.options, capacity=1, reserve=1, target="ops")
+    return KVCache.from_arrays(empty.to_arrays(), pool=pool)
 
 
-def attachment_of(model: Any) -> Attachment | None:
-    return vars(model).get("_kvcache")
+def _kinds(caches: Sequence[Any]) -> list[Any]:
+    return [(type(c), getattr(c, "max_size", 0), getattr(c, "keep", 0)) for c in leaves(caches)]
+
+
+def _shapes(model: Any) -> list[Any]:
+    return [(w.shape, w.dtype) for w in dict(tree_flatten(model.parameters())).values()]
 
 
 def attach(model: Any, **options: Any) -> Report:
     """Make mlx-lm's entry points use kvcache for this model, and say how it will run.
 
     The options are KVCache's `capacity`, `reserve`, `window`, `keep`, `rollback`, `dtype`,
-    `key_bits`, `value_bits` and `target`, and `max_bytes` to draw all caches from one Pool. Shapes
-    come from the model. `window` narrows the model's own windows and never widens them. By default
-    storage starts small and grows up to the model's context length.
+    `key_bits`, `value_bits` and `target`. With `max_bytes` all caches come from one Pool, which
+    also takes `grow`, `disk` and `disk_bytes`. `pool` offers that of an earlier report, which is
+    used if it was made with the same shapes and options.
+
+    Shapes come from the model. `window` narrows the model's own windows and never widens them. By
+    default storage starts small and grows up to the model's context length.
     """
-    if unknown := sorted(options.keys() - set(_OPTIONS)):
-        raise TypeError(f"attach() has no option {unknown}. It takes {', '.join(_OPTIONS)}.")
+    options = checked_options(options)
     if not hasattr(model, "modules"):
         raise TypeError(
             f"`model` must be an mlx-lm model, not a {type(model).__name__}. load() returns the "
             "model first and the tokenizer second."
         )
-    options = {k: v for k, v in options.items() if v is not None or k == "reserve"}
     previous = attachment_of(model)
     detach(model)
     try:
         attachment = Attachment(model, options)
     except BaseException:
         if previous is not None:
-            previous.modules = routing.install(model)
-            _hook(model, previous)
+            previous.install()
+            hook(model, previous)
         raise
-    _hook(model, attachment)
+    hook(model, attachment)
     return attachment.report()
-
-
-def _hook(model: Any, attachment: Attachment) -> None:
-    own_class = attachment.model_class
-
-    @functools.wraps(own_class.__call__)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["_kvcache"].run(self, *args, **kwargs)
-
-    vars(model)["_kvcache"] = attachment
-    vars(model)["_kvcache_replaced"] = vars(model).get("make_cache")
-    if attachment.profile.taken or attachment.own_make_cache is not None:
-        vars(model)["make_cache"] = attachment.make_cache
-    # Python looks __call__ up on the class, and other models share the original.
-    namespace = {"__call__": call, "__module__": own_class.__module__}
-    object.__setattr__(model, "__class__", type(own_class.__name__, (own_class,), namespace))
 
 
 def detach(model: Any) -> None:
     """Restore the model. Caches made meanwhile keep working, without the fused kernel."""
-    attachment = attachment_of(model)
-    if attachment is None:
-        return
-    object.__setattr__(model, "__class__", attachment.model_class)
-    routing.uninstall(attachment.modules)
-    del vars(model)["_kvcache"]
-    vars(model).pop("make_cache", None)
-    if (replaced := vars(model).pop("_kvcache_replaced")) is not None:
-        vars(model)["make_cache"] = replaced
+    if (attachment := attachment_of(model)) is not None:
+        unhook(model, attachment)
+        attachment.uninstall()

@@ -1,6 +1,7 @@
-"""Prompt reuse that knows how far a ring can go back, and that uses a pool where there is one."""
+"""Prompt reuse that knows how far each layer can go back, and uses a pool where there is one."""
 
 import copy
+import time
 from collections.abc import Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,8 +9,11 @@ from weakref import WeakValueDictionary
 from mlx_lm.models.cache import LRUPromptCache
 
 from ..spec.arguments import token_ids
-from .attachment import Attachment
-from .layer import KVCacheLayer, groups_in, leaves
+from ..spec.recurrence import NEAR
+from .attachment import Attachment, attachments
+from .group import Group
+from .recurrent.history import compacted
+from .seat import groups_in, leaves
 
 
 def _fed(cache: Any) -> int | None:
@@ -23,7 +27,8 @@ def _can_keep(caches: list[Any], n_stored: int, n_kept: int) -> bool:
         extra = (n_stored if _fed(cache) is None else cache.offset) - n_kept
         if extra < 0 or (extra and not cache.is_trimmable()):
             return False
-    return all(group.can_trim(group.cache.offsets[0] - n_kept) for group in groups_in(caches))
+    groups = groups_in(caches)
+    return all(not g.mid_step and g.can_trim(g.offsets[0] - n_kept) for g in groups)
 
 
 def _keeping(caches: list[Any], n_stored: int, n_kept: int) -> list[Any]:
@@ -32,27 +37,62 @@ def _keeping(caches: list[Any], n_stored: int, n_kept: int) -> list[Any]:
     for cache, extra in zip(leaves(caches), extras, strict=True):
         if extra:
             cache.trim(extra)
+    for group in groups_in(caches):
+        group.facts, group.checked = tuple(f._replace(reused=True) for f in group.facts), None
     return caches
 
 
 class PromptCache(LRUPromptCache):
     """mlx-lm's LRUPromptCache for attached models.
 
-    It trims a stored cache only as far as all its layers can go, keeps the shorter entries that a
-    ring cannot be trimmed back to, and always leaves a token to feed. The caches of a model
-    attached with `max_bytes` go to its pool, which evicts by its own budget.
+    It trims a stored cache only as far as all its layers can go, keeps the shorter entries that
+    they cannot be trimmed back to, always leaves a token to feed, and forgets what other weights
+    made. The caches of a model attached with `max_bytes` go to its pool, which evicts by its own
+    budget.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._pooled: WeakValueDictionary[Hashable, Attachment] = WeakValueDictionary()
+        self._identity = object()
+        self._emptied_at = 0
+
+    def _namespace(self, attachment: Attachment, model: Hashable) -> Hashable:
+        """The key itself for the first PromptCache to use it, and where prompts are to last."""
+        owner = attachment.namespaces.setdefault(model, self._identity)
+        lasting = "disk" in attachment.options
+        return model if lasting or owner is self._identity else (self._identity, model)
 
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
-        attachment = self._pooled.get(model)
-        if attachment is not None and attachment.pool is not None and (ids := _as_ids(tokens)):
-            cache, n_reused = attachment.pool.open(ids, namespace=model)
-            return (attachment.wrap(cache) if n_reused else None), tokens[n_reused:]
+        self._drop_outdated(model)
+        stored, n_stored, n_kept = self._nearest_entry(model, tokens)
+        ids = _as_ids(tokens)
+        attachment = self._pooled.get(model) or (self._on_disk(model, ids) if ids else None)
+        if ids and attachment is not None and attachment.attached and attachment.reuses:
+            namespace = self._namespace(attachment, model)
+            if not n_kept or attachment.lookup(ids, 0, namespace).n_reused >= n_kept:
+                caches, n_reused = attachment.open(ids, namespace)
+                # An empty cache that knows where its prompt branches off takes a checkpoint there.
+                if n_reused or (
+                    attachment.setup.recurrence
+                    and attachment.lookup(ids, 0, namespace).n_matched > NEAR
+                ):
+                    return caches, tokens[n_reused:]
+        if not n_kept:
+            return None, tokens
+        return _keeping(stored, n_stored, n_kept), tokens[n_kept:]
 
+    def _on_disk(self, model: Hashable, ids: Sequence[int]) -> Attachment | None:
+        """Before any insertion, a key can only be known from what an earlier process stored."""
+        lasting = [each for each in attachments() if "disk" in each.options and each.reuses]
+        found = [each for each in lasting if each.lookup(ids, 0, model).n_reused]
+        if len(found) != 1:
+            return None
+        self._pooled[model] = found[0]
+        return found[0]
+
+    def _nearest_entry(self, model: Any, tokens: list[int]) -> tuple[list[Any], int, int]:
+        """Stored caches, the length of their key, and how many of their tokens can be used."""
         limit = len(tokens) - 1
         while limit > 0:
             found = self._trie.search(model, tokens[:limit])
@@ -66,9 +106,26 @@ class PromptCache(LRUPromptCache):
                 # Speculative decoding stores a key with one token more than its caches hold.
                 n_kept = min([n_shared, *filter(None, map(_fed, leaves(stored)))])
                 if _can_keep(stored, len(key), n_kept):
-                    return _keeping(stored, len(key), n_kept), tokens[n_kept:]
+                    return stored, len(key), n_kept
             limit = len(found.exact or found.shorter or ()) - 1
-        return None, tokens
+        return [], 0, 0
+
+    def _drop_outdated(self, model: Any) -> None:
+        """Entries under this key from other weights, and any that keep an unused pool alive."""
+        pools = [each.pool for each in attachments()]
+
+        def outdated(group: Group, key: Any) -> bool:
+            if group.pooled and group.cache.pool not in pools:
+                return True
+            return key == model and not all(facts.reusable() for facts in group.facts)
+
+        for key, tokens in [entry for order in self._lru._lrus.values() for entry in order]:  # noqa: SLF001
+            entry = self._trie.get(key, tokens)
+            if any(outdated(group, key) for group in groups_in(entry.prompt_cache)):
+                self._lru.remove(key, tokens)
+                self._trie.pop(key, tokens)
+                self._n_bytes -= entry.nbytes
+                self._n_bytes_by_type[entry.cache_type] -= entry.nbytes
 
     def insert_cache(
         self,
@@ -78,40 +135,56 @@ class PromptCache(LRUPromptCache):
         *,
         cache_type: str = "assistant",
     ) -> None:
+        self._drop_outdated(model)
         groups = groups_in(prompt_cache)
-        attachment = groups[0].attachment if len(groups) == 1 else None
-        all_ours = all(isinstance(cache, KVCacheLayer) for cache in leaves(prompt_cache))
-        if (
-            attachment
-            and attachment.pool is not None
-            and groups[0].cache.pool is attachment.pool
-            and all_ours
-            and _as_ids(tokens) is not None
-        ):
-            self._publish(attachment, model, tokens, prompt_cache)
-            return
+        for facts in (facts for group in groups for facts in group.facts):
+            if facts.since < self._emptied_at or not facts.reusable():
+                return
+            if facts.weights is not None:
+                facts.weights.name  # noqa: B018  Asked now, it outlasts the model.
+        attachment = self._attachment_for(model, groups[0]) if len(groups) == 1 else None
+        if attachment is not None and attachment.reuses and _as_ids(tokens) is not None:
+            namespace = self._namespace(attachment, model)
+            self._pooled[model] = attachment
+            stored = attachment.release(prompt_cache, tokens, namespace, cache_type == "system")
+            if stored or groups[0].pooled:
+                return
+        self._insert_entry(model, list(tokens), prompt_cache, cache_type)
+
+    def _attachment_for(self, model: Any, group: Group) -> Attachment | None:
+        """A cache from a file has none of its own, but names its weights."""
+        for known in (group.attachment, self._pooled.get(model)):
+            if known is not None and known.attached:
+                return known
+        if (weights := group.facts[0].weights) is None:
+            return None
+        fitting = [each for each in attachments() if each.pool and weights.same_as(each.weights)]
+        return fitting[0] if len(fitting) == 1 else None
+
+    def _insert_entry(self, model: Any, tokens: list[int], caches: list[Any], kind: str) -> None:
+        groups = groups_in(caches)
         for group in groups:
             group.reserve_to(None)
+            if group.seating.slots and group.n_rows == 1 and not (group.mid_step or group.loose):
+                group.settle(compacted(group.state))
         # The base class deletes the entries that a trimmable one extends. A wrapped ring cannot
         # stand in for those, so it is made to look untrimmable for the length of this call.
-        for group in groups:
-            group.hides_trim = group.cache.trimmable != group.cache.offsets
         try:
-            super().insert_cache(model, tokens, prompt_cache, cache_type=cache_type)
+            for group in groups:
+                group.hides_trim = group.cache.trimmable != group.cache.offsets
+            super().insert_cache(model, tokens, caches, cache_type=kind)
         finally:
             for group in groups:
                 group.hides_trim = False
 
-    def _publish(
-        self, attachment: Attachment, model: Any, tokens: list[int], caches: list[Any]
-    ) -> None:
-        assert attachment.pool is not None
-        group = groups_in(caches)[0].extract(0)
-        extra = max(group.cache.offsets[0] - len(tokens), 0)
-        if group.can_trim(extra):
-            group.trim(extra)
-            attachment.pool.release(group.cache, tokens[: group.cache.offsets[0]], namespace=model)
-            self._pooled[model] = attachment
+    def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
+        """As in LRUPromptCache. A limit of 0 also takes its prompts out of the pools."""
+        if any(limit is not None and limit <= 0 for limit in (n_sequences, n_bytes)):
+            self._emptied_at = time.time_ns()
+            for model, attachment in list(self._pooled.items()):
+                if attachment.pool is not None:
+                    attachment.pool.clear(self._namespace(attachment, model))
+        super().trim_to(n_sequences=n_sequences, n_bytes=n_bytes)
 
 
 def _as_ids(tokens: list[Any]) -> Sequence[int] | None:

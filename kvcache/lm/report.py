@@ -1,9 +1,24 @@
 """What attach() tells its caller."""
 
+import weakref
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from ..pool import Pool
+
+
+class PoolSource:
+    """An attachment's pool, for a report that keeps neither the model nor an outdated pool."""
+
+    def __init__(self, attachment: Any, pool: Pool | None) -> None:
+        self._attachment, self.pool = weakref.ref(attachment), pool
+
+    def current(self) -> Pool | None:
+        attachment = self._attachment()
+        if attachment is not None and attachment.attached and "max_bytes" in attachment.options:
+            attachment.refresh()
+        return self.pool
 
 
 @dataclass(frozen=True)
@@ -18,7 +33,16 @@ class Report:
     kept: tuple[str, ...]
     """The classes of the caches that the model keeps."""
     target: str | None
-    pool: Pool | None = None
+    n_recurrent: int = 0
+    """The recurrent layers whose state kvcache can trim, and in a pool reuse."""
+    state_reason: str = ""
+    """Why it cannot, for a model that has such layers."""
+    _source: PoolSource | None = field(default=None, compare=False)
+
+    @property
+    def pool(self) -> Pool | None:
+        """The model's pool. It gets a new one if its keys change their shape or dtype."""
+        return self._source.current() if self._source else None
 
     def __str__(self) -> str:
         parts = []
@@ -27,9 +51,11 @@ class Report:
             if self.path == "fused" and self.target != "ops":
                 how = "fused"
             parts.append(f"{self.n_layers} layers {how}, target {self.target}")
+        if self.n_recurrent:
+            parts.append(f"{self.n_recurrent} recurrent layers with rollback and checkpoints")
         parts += [f"{n} keep their {name}" for name, n in Counter(self.kept).items()]
-        return f"kvcache: {'; '.join(parts) or 'not used'}" + (
-            f" ({self.reason})" * bool(self.reason)
-        )
+        reasons = [self.reason, self.state_reason and f"recurrent state: {self.state_reason}"]
+        why = "; ".join(filter(None, reasons))
+        return f"kvcache: {'; '.join(parts) or 'not used'}" + f" ({why})" * bool(why)
 
     __repr__ = __str__

@@ -39,7 +39,7 @@ PATHS = {
 def test_logits_equal_the_stock_caches_alone_and_in_a_batch(target, build, name):
     model = build(name)
     report, same, batches = architectures.examine(model, one_row(model))
-    assert (report.path, same, batches) == (PATHS[name], True, name != "mamba")
+    assert (report.path, same, batches) == (PATHS[name], True, True)
     assert bool(report.reason) == (report.path != "fused")
 
 

@@ -31,8 +31,8 @@ def test_prompt_reuse_never_misaligns(target, build, options):
     assert stored.fetch_nearest_cache("another model", PROMPT) == (None, PROMPT)
 
 
-def test_a_hybrid_reuses_only_whole_entries(build):
-    model, stored = build("lfm2", attached=True), PromptCache()
+def test_without_rollback_or_a_pool_a_hybrid_reuses_only_whole_entries(build):
+    model, stored = build("lfm2", rollback=0), PromptCache()
     for n in (10, 20):
         stored.insert_cache("m", PROMPT[:n], fed(model, PROMPT[:n]))
     assert [len(stored.fetch_nearest_cache("m", PROMPT[:n])[1]) for n in (10, 15, 20, 23)] == [

@@ -1,0 +1,48 @@
+"""What mlx-lm does not pass on to a model or a cache, read from the frames of its functions.
+
+Programs import those functions by name, so they cannot be wrapped.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from mlx_lm.generate import speculative_generate_step
+from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+
+_SPECULATION = inspect.unwrap(speculative_generate_step)
+
+
+def _frame_of(*functions: Callable[..., Any], within: int) -> FrameType | None:
+    """The nearest frame of these, among so many above the function that asks this module."""
+    codes = [function.__code__ for function in functions]
+    frame = sys._getframe(2).f_back  # noqa: SLF001
+    for _ in range(within):
+        if frame is None or any(frame.f_code is code for code in codes):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def max_kv_size() -> Any:
+    """make_prompt_cache() drops this argument for any model that has a make_cache()."""
+    frame = _frame_of(make_prompt_cache, within=1)
+    return frame and frame.f_locals["max_kv_size"]
+
+
+def is_splitting_caches() -> bool:
+    """Speculative decoding takes a model's caches to be as many as its `layers`."""
+    return _frame_of(_SPECULATION, within=1) is not None
+
+
+def is_drafting(model: Any) -> bool:
+    frame = _frame_of(_SPECULATION, within=8)
+    return frame is not None and frame.f_locals["draft_model"] is model
+
+
+def is_stock_prompt_cache() -> bool:
+    """LRUPromptCache takes a cache that can be trimmed at all to go back any distance."""
+    methods = LRUPromptCache.fetch_nearest_cache, LRUPromptCache.insert_cache
+    return _frame_of(*methods, within=5) is not None

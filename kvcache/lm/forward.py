@@ -1,0 +1,135 @@
+"""One forward pass of a model on a group: all of its layers take the step, or trim(0) undoes it."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..errors import KVCacheError
+from ..spec.device import refuse_transforms
+from ..spec.recurrence import NEAR, PROMPT_MARGIN, STRIDE
+from .group import Group
+from .provenance import RowFacts, Weights
+from .recurrent.sites import Arrays, Site, running
+from .recurrent.step import Step
+
+
+def batch_shape(*given: Any) -> tuple[int, int]:
+    """The rows and tokens of a call. With embeddings, its array of tokens may be empty."""
+    for value in given:
+        if isinstance(value, mx.array) and value.ndim > 1 and value.size:
+            return value.shape[0], value.shape[1]
+    return 1, 0
+
+
+def note_weights(group: Group, weights: Weights) -> None:
+    """Before these weights add to the group's rows."""
+    made, histories = [], list(group.histories)
+    for row, (facts, offset) in enumerate(zip(group.facts, group.offsets, strict=True)):
+        if not offset and not group.loose:
+            facts = RowFacts.begun(weights)._replace(
+                prompt_end=facts.prompt_end, guessed=facts.guessed
+            )
+        elif facts.weights is not None and not facts.weights.same_as(weights):
+            if facts.reused:
+                raise KVCacheError(
+                    "This stored prompt was made by other weights than the model has now. "
+                    "Fetch it again, and give each model a key of its own."
+                )
+            warnings.warn(
+                "The model's weights are not those that made this cache's tokens. It goes on "
+                "from them, but will never be stored for reuse.",
+                stacklevel=5,
+            )
+            facts, histories[row : row + 1] = facts._replace(mixed=True), [()]
+        made.append(facts._replace(weights=weights, reused=False))
+    vars(group).update(facts=tuple(made), histories=tuple(histories), checked=weights)
+
+
+def run(
+    group: Group,
+    routed: bool,
+    sites: Sequence[Site],
+    n_tokens: int,
+    forward: Callable[[], Any],
+    step_class: type[Step] = Step,
+) -> Any:
+    group.rounds.clear()
+    if group.goal is not None:
+        group.require_whole("take more tokens")
+    if not group.cache.mid_step:
+        group.owned()
+    try:
+        group.routed = routed
+        if sites:
+            return _run_recurrent(group, sites, n_tokens, forward, step_class)
+        return group.cache.run_step(forward)
+    finally:
+        vars(group).update(routed=False, stepping=False, deferred=None, fetched={})
+
+
+def _run_recurrent(
+    group: Group,
+    sites: Sequence[Site],
+    n_tokens: int,
+    forward: Callable[[], Any],
+    step_class: type[Step],
+) -> Any:
+    group.require_whole("take more tokens")
+    cache, before, offsets = group.cache, group.state, group.offsets
+    lengths = group.real_lengths(n_tokens)
+    counts = lengths or [n_tokens] * len(offsets)
+    cuts = [_cuts(group, row, *pair) for row, pair in enumerate(zip(offsets, counts, strict=True))]
+    step = step_class(sites, before, offsets, n_tokens, lengths, cuts, group.rollback)
+    try:
+        vars(group).update(goal=(before, offsets), arrays=step.arrays, stepping=True)
+        running.step = step
+        if group.seating.stand_in:
+            refuse_transforms()
+            result = forward()
+            view = group.layers[0]
+            zeros = mx.zeros((len(offsets), view.n_kv_heads, n_tokens, view.head_dim), mx.float16)
+            cache.append(0, zeros, zeros, lengths)
+        else:
+            result = cache.run_step(forward)
+        running.step = None
+        group.settle(step.result())
+    except BaseException:
+        running.step = None
+        if not cache.mid_step and cache.offsets == offsets:
+            group.settle(before)  # Refused before any layer stored a key.
+        raise
+    for row, own in enumerate(cuts if step.followed else ()):
+        for n in own:
+            arrays = checkpoint_of(step.state_at(row, n))
+            cache.pool.checkpoint(cache, arrays, offsets[row] + n, row)
+    return result
+
+
+def checkpoint_of(arrays: Arrays) -> list[mx.array]:
+    return [x for x in arrays if x is not None]
+
+
+def _cuts(group: Group, row: int, offset: int, n_tokens: int) -> list[int]:
+    """After how many of its next tokens a row's state is worth a checkpoint."""
+    cache, stop = group.cache, offset + n_tokens
+    if cache.pool is None:
+        return []
+    if n_tokens >= PROMPT_MARGIN:
+        _guess_prompt_end(group, row, offset, stop)
+    if offset >= group.facts[row].prompt_end and offset // STRIDE == stop // STRIDE:
+        return []
+    return [at - offset for at in cache.pool.checkpoint_offsets(cache, n_tokens, row)]
+
+
+def _guess_prompt_end(group: Group, row: int, offset: int, stop: int) -> None:
+    """Any chunk of a prompt that the pool was not shown may be its last. mlx-lm then feeds one
+    more token by itself. A call that checks a draft is no chunk, and is told by being short.
+    """
+    facts, drafted = group.facts[row], max(group.rollback, NEAR) + 1
+    goes_on = facts.guessed and offset in (0, facts.prompt_end - 1)
+    if stop > facts.prompt_end and (goes_on or stop - offset > drafted):
+        group.cache.pool.end_prompt(group.cache, stop + 1, row)
+        facts = facts._replace(prompt_end=stop + 1, guessed=True)
+        group.facts = (*group.facts[:row], facts, *group.facts[row + 1 :])

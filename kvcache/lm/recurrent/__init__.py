@@ -1,0 +1,1 @@
+"""Recurrent state that can be trimmed and checkpointed, with no knowledge of its arithmetic."""

@@ -1,0 +1,162 @@
+"""What a row keeps so that its state can go back: earlier states, and what the sites got since.
+
+    tokens    ...  |  a  b  c  d  |  e  f  g  |  h        at most three spans
+                   ^ state        ^ state     ^ state
+
+To go back to just after f, the sites run again on e and f from the second state. Nothing here is
+ever changed, so forks share it, and the rows of a batch refer to the batch's arrays.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from .sites import (
+    Arguments,
+    Arrays,
+    Site,
+    end_to_end,
+    has_tokens,
+    own_copy,
+    part_of,
+    rows_of,
+    stacked,
+)
+
+_MOST_SPANS = 3
+
+
+class Fed(NamedTuple):
+    """The first `n_tokens` in one row of what each site got in one pass."""
+
+    arguments: list[Arguments]
+    row: int
+    n_tokens: int
+
+
+class Span(NamedTuple):
+    start: int
+    arrays: Arrays
+    row: int
+    fed: tuple[Fed, ...] = ()
+
+
+History = tuple[Span, ...]
+
+
+class State(NamedTuple):
+    arrays: Arrays
+    histories: tuple[History, ...]
+
+
+def ranges_alike(keys: Sequence[Hashable]) -> Iterator[slice]:
+    """The runs of rows that have equal keys."""
+    start = 0
+    for _, run in groupby(keys):
+        yield slice(start, start := start + len(list(run)))
+
+
+def with_span(history: History, span: Span) -> History:
+    spans = (*(old for old in history if old.start < span.start), span)
+    if len(spans) <= _MOST_SPANS:
+        return spans
+    # The second becomes the oldest in time, and the newest serves a trim within the last pass.
+    *older, kept, dropped, newest = spans
+    return (*older, kept._replace(fed=kept.fed + dropped.fed), newest)
+
+
+def continued(history: History, fed: Fed) -> History:
+    start, arrays, row, earlier = history[-1]
+    return (*history[:-1], Span(start, arrays, row, (*earlier, fed)))
+
+
+def reaching(history: History, offset: int) -> History:
+    """Without the spans that a trim to `offset` or later has no use for."""
+    while len(history) > 1 and history[1].start <= offset:
+        history = history[1:]
+    return history
+
+
+def _until(history: History, offset: int) -> History:
+    *older, last = (span for span in history if span.start <= offset)
+    kept, n_left = [], offset - last.start
+    for fed in last.fed:
+        if n_left > 0:
+            kept.append(fed._replace(n_tokens=min(fed.n_tokens, n_left)))
+        n_left -= fed.n_tokens
+    return (*older, last._replace(fed=tuple(kept)))
+
+
+def _arguments(span: Span, n_rows: int) -> list[Arguments]:
+    """For each site, all that the span's row and the next ones were fed."""
+    passes = [
+        [part_of(given, slice(row, row + n_rows), 0, n_tokens) for given in arguments]
+        for arguments, row, n_tokens in span.fed
+    ]
+    return [*map(end_to_end, zip(*passes, strict=True))]
+
+
+def rewound(state: State, targets: Sequence[int], sites: Sequence[Site]) -> State:
+    """The state at these offsets, each of them 0 or within its row's history."""
+    empty = (Span(0, [None] * len(state.arrays), 0),)
+    histories = [
+        _until(history, target) if target else empty
+        for history, target in zip(state.histories, targets, strict=True)
+    ]
+    sources = [
+        (id(span.arrays), span.row - row, [(id(a), at - row, n) for a, at, n in span.fed])
+        for row, (*_, span) in enumerate(histories)
+    ]
+    parts = []
+    for rows in ranges_alike(sources):  # type: ignore[arg-type]
+        span, n_rows = histories[rows.start][-1], rows.stop - rows.start
+        arrays = [*rows_of(span.arrays, slice(span.row, span.row + n_rows))]
+        if span.fed:
+            for site, arguments in zip(sites, _arguments(span, n_rows), strict=True):
+                site.run(arguments, arrays, arrays)
+        parts.append((arrays, n_rows))
+    arrays = stacked(parts)
+    spans = [Span(target, arrays, row) for row, target in enumerate(targets)]
+    return State(arrays, tuple(map(with_span, histories, spans)))
+
+
+def of_rows(rows: Sequence[tuple[State, int, int]]) -> State:
+    """One batch of these (state, row, offset)."""
+    parts = []
+    for run in ranges_alike([(id(state), row - i) for i, (state, row, _) in enumerate(rows)]):
+        (state, first, _), n_rows = rows[run.start], run.stop - run.start
+        parts.append((rows_of(state.arrays, slice(first, first + n_rows)), n_rows))
+    # A row that began its history in the batch would keep a copy of every other row too.
+    histories = [
+        state.histories[row] or (Span(offset, state.arrays, row),) for state, row, offset in rows
+    ]
+    return State(stacked(parts), tuple(histories))
+
+
+def compacted(state: State) -> State:
+    """A state of one row, evaluated, that holds on to nothing of a batch that it was in."""
+
+    def own(arrays: Arrays, row: int) -> Arrays:
+        return [x if x is None else mx.contiguous(x) for x in rows_of(arrays, slice(row, row + 1))]
+
+    arrays, spans = own(state.arrays, 0), []
+    for span in state.histories[0]:
+        n_tokens = sum(fed.n_tokens for fed in span.fed)
+        fed = (Fed([*map(own_copy, _arguments(span, 1))], 0, n_tokens),) if n_tokens else ()
+        spans.append(Span(span.start, own(span.arrays, span.row) if fed else arrays, 0, fed))
+    mx.eval(arrays, [(span.arrays, [fed.arguments for fed in span.fed]) for span in spans])
+    return State(arrays, (tuple(spans),))
+
+
+def rollback_bytes(state: State) -> int:
+    """What the histories hold besides the present state."""
+    spans = [span for history in state.histories for span in history if span.fed]
+    if not spans:
+        return 0
+    row_bytes = sum(x.nbytes // len(x) for x in state.arrays if x is not None)
+    given = [x for named in spans[0].fed[0].arguments for x in named.values() if has_tokens(x)]
+    token_bytes = sum(x.nbytes // (x.shape[0] * x.shape[1]) for x in given)
+    n_tokens = sum(fed.n_tokens for span in spans for fed in span.fed)
+    return row_bytes * sum(span.start > 0 for span in spans) + token_bytes * n_tokens
