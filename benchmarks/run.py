@@ -17,6 +17,7 @@ from typing import Any
 from tqdm import tqdm
 
 SUITES = [
+    "recomputed",
     "append",
     "attention",
     "prefill",

@@ -10,7 +10,6 @@ import mlx.core as mx
 from .cache import KVCache
 from .errors import CacheOverflowError
 from .files import snapshot
-from .spec import recurrence
 from .spec.arguments import byte_size, index, integer, requested_target, show_bytes, token_ids
 from .spec.device import refuse_transforms
 from .spec.layout import Layout, PerLayer, PerLayerOrNone
@@ -219,7 +218,7 @@ class Pool:
         store = self._own(cache)
         row, n_tokens = index("row", row, len(store.rows)), integer("n_tokens", n_tokens, 0)
         start = cache.offsets[row]
-        return recurrence.wanted(start, start + n_tokens, *store.rows[row].landmarks)
+        return store.rows[row].landmarks.checkpoints_wanted(start, start + n_tokens)
 
     def checkpoint(
         self, cache: KVCache, arrays: Sequence[mx.array], offset: int | None = None, row: int = 0
@@ -236,8 +235,7 @@ class Pool:
             integer("offset", reached if offset is None else offset, 1, reached),
             store.rows[row],
         )
-        worth = stored_state.worth_at(own, at)
-        return self._change(lambda: stored_state.store(self._shared, own, at, arrays, worth))
+        return self._change(lambda: stored_state.store(self._shared, own, at, arrays))
 
     def _state(self, arrays: Any) -> list[mx.array]:
         if not self._shared.index.recurrent:

@@ -88,9 +88,9 @@ def assert_counts_agree(pool):
     """The pool's running counts are those that its sequences and its index add up to."""
 
     def counts():
-        cached = sorted(block for queue in blocks._queues for block in queue)
+        cached = [sorted(queue) for queue in blocks.queues._queues]
         arrays = blocks.ref_count.tolist(), blocks.claims.tolist(), sorted(blocks._free_pages)
-        return pool.stats(), blocks.promised_pages, list(blocks._queued_pages), cached, arrays
+        return pool.stats(), blocks.promised_pages, list(blocks.queues.pages), cached, arrays
 
     pool.stats()
     blocks = pool._shared.blocks

@@ -73,7 +73,7 @@ class _Format:
         that bound the cost of an edit, one at its end, and one being taken.
         """
         state = sum(part.nbytes(1, self.wide) + 16 for part in self.shape.kept)  # and alignment
-        n_states = len(recurrence.wanted(0, context, 0, 0, context)) + 2 if state else 0
+        n_states = len(recurrence.wanted(0, context, 0, (), context)) + 2 if state else 0
         if self.layout is None:
             return n_chats * n_states * state
         estimate = n_chats * (self.layout.nbytes(context) + n_states * state)

@@ -23,19 +23,21 @@ def _ladder(start: int, end: int) -> list[int]:
     return [end - d for n in range(1, 48) if (d := STRIDE * (2**n - 1)) < end - start]
 
 
-def wanted(start: int, stop: int, reused: int, matched: int, prompt_end: int) -> list[int]:
+def wanted(
+    start: int, stop: int, reused: int, branches: Collection[int], prompt_end: int
+) -> list[int]:
     """The offsets in (start, stop] for a sequence that got `reused` tokens from a pool.
 
-    It shares `matched` tokens with a stored one, and its prompt has `prompt_end`.
+    Other sequences part from it at `branches`, and its prompt has `prompt_end` tokens.
 
-    >>> wanted(0, 2000, reused=0, matched=500, prompt_end=2000)
+    >>> wanted(0, 2000, reused=0, branches=[500], prompt_end=2000)
     [208, 500, 1232, 1744, 1992]
-    >>> wanted(2047, 2048, reused=0, matched=500, prompt_end=2000)
+    >>> wanted(2047, 2048, reused=0, branches=[500], prompt_end=2000)
     [2048]
     """
     last = prompt_end - PROMPT_MARGIN
     offsets = set(_ladder(reused, prompt_end))
-    offsets |= {n for n in (matched, last) if n - reused > NEAR - PROMPT_MARGIN}
+    offsets |= {n for n in (*branches, last) if n - reused > NEAR - PROMPT_MARGIN}
     # Nobody knows where a reply ends, so it gets one at every stride, to be thinned later.
     first, newest = max(start, last, reused), stop - stop % STRIDE
     offsets |= {n for n in (newest, *_ladder(first, newest)) if n > first}

@@ -107,6 +107,7 @@ class Arenas:
             )
         if n_pages < blocks.n_pages or not self.grows:
             self.resize(n_pages)
+        blocks.queues.crowded &= n_pages <= blocks.max_pages
         blocks.max_pages = n_pages
 
     def resize(self, n_pages: int) -> None:

@@ -11,30 +11,16 @@ The counts and the free lists only summarise what sequences and the index hold. 
 recount() builds them anew.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .worth import Queues, Worth
+
 Blocks = NDArray[np.int64]
 NONE = -1
 NO_BLOCKS: Blocks = np.zeros(0, np.int64)
-
-
-class Worth(IntEnum):
-    """What a cached block is good for. The first three serve only edits, by distance."""
-
-    FAR = 0
-    MIDDLE = 1
-    NEAR = 2
-    PROMPT = 3
-    """Another reply to a sequence's last prompt."""
-    NEEDED = 4
-    """Going on from the end of a sequence."""
-    BRANCH = 5
-    """Going on from where sequences part. These queue with the needed ones."""
 
 
 def real(blocks: Blocks) -> Blocks:
@@ -59,8 +45,7 @@ class BlockAllocator:
         self._generation = np.zeros(0, np.int64)
         self._free_pages: list[int] = []
         self._free_blocks: list[int] = []
-        self._queues: list[OrderedDict[int, int]] = [OrderedDict() for _ in range(Worth.BRANCH)]
-        self._queued_pages = [0] * len(self._queues)
+        self.queues = Queues()
         self.live_pages = 0
         self.promised_pages = 0
         """Pages that reservations may yet ask for."""
@@ -83,9 +68,9 @@ class BlockAllocator:
     def unpromised(self) -> int:
         return self.obtainable - self.promised_pages
 
-    def room_below(self, worth: Worth) -> int:
+    def room_below(self, worth: int) -> int:
         """The pages to be had without evicting anything of this worth or more."""
-        return self.max_pages - self.used_pages + sum(self._queued_pages[:worth])
+        return self.max_pages - self.used_pages + sum(self.queues.pages[:worth])
 
     def shared(self, block: int) -> bool:
         return self.ref_count.item(block) > 1 or self.claims.item(block) > 0
@@ -110,7 +95,7 @@ class BlockAllocator:
     def evict_down_to(self, n_pages: int) -> None:
         while self.used_pages > n_pages:
             self.evictions += 1
-            self.revoke(next(iter(next(filter(None, self._queues)))))
+            self.revoke(self.queues.next_out(self.max_pages))
 
     def revoke(self, block: int) -> None:
         """End every claim on a block."""
@@ -130,15 +115,10 @@ class BlockAllocator:
         self.size[block] = 0
 
     def _enqueue(self, block: int) -> None:
-        rank, size = min(self.worth.item(block), Worth.NEEDED), self.size.item(block)
-        self._queues[rank][block] = size
-        self._queued_pages[rank] += size
+        self.queues.add(block, self.worth.item(block), self.size.item(block))
 
     def _dequeue(self, block: int) -> int:
-        rank = min(self.worth.item(block), Worth.NEEDED)
-        size = self._queues[rank].pop(block, 0)
-        self._queued_pages[rank] -= size
-        return size
+        return self.queues.remove(block, self.worth.item(block))
 
     def rate(self, block: int, worth: Worth) -> None:
         """Set a block's worth, and make it the youngest of that worth."""
@@ -223,9 +203,7 @@ class BlockAllocator:
         self._long = {block: pages for block, pages in self._long.items() if self.size[block]}
         self._find_free()
         self.live_pages = int(self.size[self.ref_count > 0].sum())
-        cached = dict.fromkeys(np.flatnonzero((self.ref_count == 0) & ~unheld).tolist())
-        by_age = [block for queue in self._queues for block in queue if block in cached]
-        self._queues = [OrderedDict() for _ in self._queues]
-        self._queued_pages = [0] * len(self._queues)
-        for block in dict.fromkeys(by_age) | cached:
-            self._enqueue(block)
+        cached = np.flatnonzero((self.ref_count == 0) & ~unheld).tolist()
+        self.queues = self.queues.rebuilt(
+            {block: (self.worth.item(block), self.size.item(block)) for block in cached}
+        )

@@ -7,33 +7,27 @@ import mlx.core as mx
 import numpy as np
 
 from ..spec import recurrence
-from .blocks import Worth
+from . import eviction
 from .rows import Checkpoint, PagedRow
 from .shared import Shared
-
-
-def worth_at(row: PagedRow, offset: int) -> Worth:
-    """Until its sequence is stored, and eviction.py knows better."""
-    _, matched, prompt_end = row.landmarks
-    if offset == matched:
-        return Worth.BRANCH
-    return Worth.PROMPT if offset == prompt_end - recurrence.PROMPT_MARGIN else Worth.MIDDLE
+from .worth import Worth
 
 
 def has_room(pool: Shared, n_pages: int, worth: Worth) -> bool:
     """A checkpoint that a continuation needs may evict anything, and any other only its like."""
-    return pool.spare_room(n_pages, Worth(max(min(worth + 1, Worth.BRANCH), Worth.PROMPT)))
+    return pool.spare_room(n_pages, max(worth + 1, Worth.LIKELY))
 
 
 def store(
-    pool: Shared, row: PagedRow, offset: int, arrays: Sequence[mx.array], worth: Worth
+    pool: Shared, row: PagedRow, offset: int, arrays: Sequence[mx.array], worth: Worth | None = None
 ) -> bool:
     """Returns whether there was room."""
     blocks, kept = pool.blocks, row.surviving_checkpoints()
     if any(checkpoint.offset == offset for checkpoint in kept):
         return True
     offsets = sorted([offset, *(checkpoint.offset for checkpoint in kept)])
-    protected = [n for n in offsets if n == offset or worth_at(row, n) > Worth.MIDDLE]
+    special = eviction.foreseen(pool.index, row.landmarks, recurrence.PROMPT_MARGIN)
+    worth, protected = worth or special.get(offset, Worth.MIDDLE), [offset, *special]
     end = max(offsets[-1], row.landmarks.prompt_end)
     dropped = recurrence.dispensable(offsets, [end], protected, row.landmarks.reused)
     n_pages = pool.arenas.pages_for(arrays)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
@@ -13,12 +14,14 @@ from ..spec.origin import Origin
 from ..spec.positions import Ledger
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..targets.plan import Plan, RowPlan, Run
-from .blocks import NONE, Worth, real
+from . import eviction
+from .blocks import NONE, real
 from .chain import Chain
 from .rows import PagedRow, Reservation
 from .shared import Shared
 from .store import Store
 from .table import PageTable
+from .worth import Worth
 
 _RESERVE_WHEN_LOADED = 256
 
@@ -141,6 +144,7 @@ class PagedStore(Store):
             for need in needs:
                 if need.behind:
                     self._add_or_skip(need, starts[need.row])
+                self._rate_new(need)
             self._note_weights(starts, counts)
         self._allocated = starts, counts
 
@@ -184,7 +188,7 @@ class PagedStore(Store):
                 need.recycled = {
                     new: old
                     for new, old in chain.recyclable(starts[need.row], need.added).items()
-                    if must or blocks.worth[chain.block(old)] != Worth.BRANCH
+                    if must or blocks.worth[chain.block(old)] <= Worth.NEEDED
                 }
 
     def _admit(self, needs: list[_Need], starts: Sequence[int], counts: Sequence[int]) -> None:
@@ -229,17 +233,40 @@ class PagedStore(Store):
                 chain.put(new)
             blocks.unrefer(replaced)
 
+    def _foreseen(self, need: _Need) -> dict[int, Worth]:
+        """The worth of the blocks in a sliding layer's windows at its sequence's landmarks."""
+        if not need.chain.retention.bounded:
+            return {}
+        offsets = eviction.foreseen(self.pool.index, self.rows[need.row].landmarks)
+        return eviction.windows(need.chain.retention, offsets)
+
     def _add_or_skip(self, need: _Need, start: int) -> None:
-        blocks, chain, numbers = self.pool.blocks, need.chain, need.behind
-        lacking = [number for number in numbers if chain.block(number) == NONE]
-        n_pages = len(lacking) * chain.block_pages
-        if not need.recycled and self.pool.spare_room(n_pages, Worth.PROMPT):
-            if lacking:
-                chain.put({number: blocks.allocate(chain.block_pages) for number in lacking})
+        """Store the tokens behind the window: all if there is room, or those of some worth."""
+        blocks, chain, behind = self.pool.blocks, need.chain, need.behind
+        foreseen = {n: worth for n, worth in self._foreseen(need).items() if n in behind}
+        choices: list[tuple[range, int]] = [] if need.recycled else [(range(0), Worth.LIKELY)]
+        if foreseen:  # A write can skip one range, so it skips the longest that has no worth.
+            edges = [behind.start - 1, *sorted(foreseen), behind.stop]
+            gaps = [range(low + 1, high) for low, high in pairwise(edges)]
+            choices.append((max(gaps, key=len), max(foreseen.values()) + 1))
+        for skipped, above in choices:
+            lacking = [n for n in behind if n not in skipped and chain.block(n) == NONE]
+            if self.pool.spare_room(len(lacking) * chain.block_pages, above):
+                if lacking:
+                    chain.put({number: blocks.allocate(chain.block_pages) for number in lacking})
+                break
         else:
-            chain.unsound = chain.unsound.union(set(numbers).difference(lacking))
-            first, stop = numbers.start * BLOCK_TOKENS, numbers.stop * BLOCK_TOKENS
+            skipped = behind
+        if skipped:
+            chain.unsound = chain.unsound.union(n for n in skipped if chain.block(n) != NONE)
+            first, stop = skipped.start * BLOCK_TOKENS, skipped.stop * BLOCK_TOKENS
             self._skips[need.kind, need.row] = first - start, stop - start
+
+    def _rate_new(self, need: _Need) -> None:
+        foreseen = self._foreseen(need)
+        for number in foreseen.keys() & {*need.copied, *need.added, *need.behind}:
+            if (block := need.chain.block(number)) != NONE:
+                self.pool.blocks.rate(block, foreseen[number])
 
     def deallocate(self, ledger: Ledger) -> None:
         self._allocated, self._as_rings = None, set()

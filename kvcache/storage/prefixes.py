@@ -1,6 +1,6 @@
 """The prefix index: which stored tokens can be reused, and what an eviction takes with it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,7 @@ from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
 from .blocks import NONE, BlockAllocator, Blocks
 from .rows import Checkpoint
 from .tree import BLOCK_BYTES, WIDTH, Key, Node, checkpoints_on, tail, walk
+from .worth import Worth
 
 _EVICTED_STARTS = 4096  # so many are remembered, only to tell an eviction from a new prompt
 
@@ -22,6 +23,9 @@ class Hit:
     n_matched: int
     """The tokens in common with a stored sequence, which may have lost rows that they need."""
     reason: Reason
+    line: list[Node]
+    differs: bool
+    """Whether a stored sequence goes on otherwise after those."""
     checkpoint: Checkpoint | None = None
     blocks: list[list[int]] = field(default_factory=list)
     """Per kind, what the sequence refers to: the kept blocks, then those from `oldest` on."""
@@ -33,6 +37,8 @@ class PrefixIndex:
         self, allocator: BlockAllocator, retentions: Sequence[Retention], recurrent: bool
     ) -> None:
         self.allocator, self.retentions, self.recurrent = allocator, retentions, recurrent
+        self.rewrites = False
+        """Whether some prompt has rewritten a reply, as those of reasoning models do each turn."""
         self._roots: dict[Key, Node] = {}
         self._holders: dict[int, list[Node]] = {}
         self._evicted_starts: dict[tuple[Key, bytes], None] = {}
@@ -41,7 +47,8 @@ class PrefixIndex:
     def find(self, text: bytes, key: Key) -> Hit:
         """The longest prefix of these tokens for which every layer has what it needs."""
         line, matched = walk(self._roots.get(key) or Node(b"", [], None, key), text)
-        hit = Hit(matched, matched, self._why_no_more(line, matched, text))
+        reason = self._why_no_more(line, matched, text)
+        hit = Hit(matched, matched, reason, line, reason == "differs")
         while True:
             if self.recurrent:
                 found = next(checkpoints_on(line, text, hit.n_tokens), None)
@@ -128,9 +135,18 @@ class PrefixIndex:
             if old != new:
                 self._hold(node, new)
         before = parent.children[place - 1] if place else None
-        if before and tokens.startswith(before.tokens) and NONE not in node.blocks:
-            self._remove(before)  # A part-filled block that this one continues.
+        if before and tokens.startswith(before.tokens):  # A part-filled block that this continues.
+            node.ending = node.ending or before.ending
+            if NONE in node.blocks:  # It has sliding rows that this one lacks.
+                self.supersede(before, Worth.MIDDLE)
+            else:
+                self._remove(before)
         return node
+
+    def supersede(self, node: Node, worth: Worth) -> None:
+        node.superseded = True
+        for block in node.held():
+            self.allocator.rate(block, worth)
 
     def _evict(self, block: int) -> None:
         while self._holders.get(block):
@@ -167,7 +183,7 @@ class PrefixIndex:
                 if len(self._evicted_starts) > _EVICTED_STARTS:
                     del self._evicted_starts[next(iter(self._evicted_starts))]
         for node in top.subtree():
-            for block in _held_by(node):
+            for block in node.held():
                 self._let_go(node, block)
             node.children, node.blocks, node.checkpoints = [], [NONE] * len(node.blocks), {}
 
@@ -191,11 +207,6 @@ class PrefixIndex:
         self._holders = {}
         for root in self._roots.values():
             for node in root.subtree():
-                for block in _held_by(node):
+                for block in node.held():
                     self._holders.setdefault(block, []).append(node)
         return np.array([block for block, nodes in self._holders.items() for _ in nodes], np.int64)
-
-
-def _held_by(node: Node) -> Iterator[int]:
-    yield from (block for block in node.blocks if block != NONE)
-    yield from (checkpoint.block for checkpoint in node.checkpoints.values())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ..spec import recurrence
 from .blocks import BlockAllocator, Blocks, real
 from .chain import Chain
 
@@ -28,9 +29,20 @@ class Landmarks(NamedTuple):
     """Offsets that later prompts are likely to come back to."""
 
     reused: int = 0
-    matched: int = 0
-    """Where the sequence's prompt left the stored ones."""
+    branch: int = 0
+    """Where the sequence's prompt differs from a stored one, if it does."""
     prompt_end: int = 0
+    opening: int = 0
+    """Where its conversation's first prompt ended."""
+    turn: int = 0
+    """Where the prompt ended that began this turn. Since then the conversation has only grown."""
+    common: tuple[int, ...] = ()
+    """Where other conversations part from this one."""
+
+    def checkpoints_wanted(self, start: int, stop: int) -> list[int]:
+        return recurrence.wanted(
+            start, stop, self.reused, (self.branch, *self.common), self.prompt_end
+        )
 
 
 @dataclass(eq=False, slots=True)

@@ -8,13 +8,12 @@ import numpy as np
 
 from ..spec.positions import Ledger, Progress
 from ..spec.retention import BLOCK_TOKENS, Retention
-from . import checkpoints, eviction
-from .blocks import Worth
+from . import checkpoints, conversations, eviction
 from .paged import PagedStore
 from .prefixes import Hit
-from .rows import Landmarks
 from .shared import Shared
-from .tree import Key, tail
+from .tree import Key
+from .worth import Worth
 
 
 def find(pool: Shared, tokens: "array[int]", namespace: Hashable) -> Hit:
@@ -32,7 +31,7 @@ def start(
 ) -> tuple[PagedStore, Ledger, list[mx.array] | None]:
     """A store on the longest stored prefix, its progress, and the checkpoint there."""
     hit, stop = find(pool, tokens, namespace), len(tokens) + reserve if reserve else 0
-    matched, room = hit.n_matched, pool.blocks.unpromised
+    found, room = hit, pool.blocks.unpromised
     if (n_pages := pages_to_start(pool, hit, stop)) > room:
         # A hit on a sliding layer holds its old window beside the one that is promised.
         hit = find(pool, tokens[:0], namespace)
@@ -40,7 +39,8 @@ def start(
             wanted = f"Reserving room for {len(tokens):,} tokens and {reserve:,} more"
             raise pool.arenas.overflow(wanted, n_pages, room)
     row, layout = pool.empty_row(), pool.arenas.layout
-    row.landmarks = Landmarks(hit.n_tokens, matched, len(tokens))
+    landmarks = conversations.follow(pool.index, found, tokens.tobytes())
+    row.landmarks = landmarks._replace(reused=hit.n_tokens)
     oldest_of: dict[Retention, int] = {}
     for chain, blocks, oldest in zip(row.chains, hit.blocks, hit.oldest, strict=True):
         chain.start_from(blocks, max(oldest // BLOCK_TOKENS - chain.n_kept, 0))
@@ -50,10 +50,10 @@ def start(
     store = PagedStore(pool, [row], [pool.origin(namespace)])
     progress = {r: Progress(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
     ledger = Ledger([progress[spec.retention] for spec in layout.layers])
-    if (found := hit.checkpoint) is None:
+    if (state := hit.checkpoint) is None:
         return store, ledger, None
-    pool.blocks.rate(found.block, Worth(pool.blocks.worth[found.block]))
-    return store, ledger, pool.arenas.read_arrays(found.block, found.arrays)
+    pool.blocks.rate(state.block, Worth(pool.blocks.worth[state.block]))
+    return store, ledger, pool.arenas.read_arrays(state.block, state.arrays)
 
 
 def reserve(store: PagedStore, offsets: Sequence[int], n_tokens: int) -> None:
@@ -82,8 +82,6 @@ def publish(
         checkpoints.store(pool, row, len(tokens), state, Worth.NEEDED)
     blocks, landmarks = [chain.publishable() for chain in row.chains], row.landmarks
     line = pool.index.add(text, key, blocks, row.surviving_checkpoints())
-    node, end = line[len(tokens) // BLOCK_TOKENS], tail(text, len(tokens))
-    if shared and end not in node.shared_ends:
-        node.shared_ends += (end,)
+    landmarks = conversations.record(line, text, landmarks, shared)
     pool.unregister(store.key)
     eviction.rate(pool.index, line, text, landmarks)

@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import CacheOverflowError, DeviceMemoryError
 from ..spec.origin import Origin
 from .arenas import Arenas
-from .blocks import NO_BLOCKS, Worth
+from .blocks import NO_BLOCKS
 from .chain import Chain
 from .prefixes import PrefixIndex
 from .rows import PagedRow
@@ -85,7 +85,7 @@ class Shared:
             reservation.holders = count
         self.blocks.promised_pages = sum(reservation.pages for reservation in holders)
 
-    def spare_room(self, n_pages: int, worth: Worth) -> bool:
+    def spare_room(self, n_pages: int, worth: int) -> bool:
         """Make room for what is only welcome, if that evicts nothing of this worth or more."""
         blocks = self.blocks
         if n_pages > min(blocks.unpromised, blocks.room_below(worth)):
@@ -120,6 +120,7 @@ class Shared:
         self._epoch += 1
         if namespaces is None:
             self._all_cleared_at, self._cleared_at = self._epoch, {}
+            self.blocks.queues.crowded = self.index.rewrites = False
         else:
             self._cleared_at |= dict.fromkeys(namespaces, self._epoch)
         self.index.clear(namespaces)

@@ -13,9 +13,12 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..spec.retention import BLOCK_TOKENS
+from .blocks import NONE
 from .rows import Checkpoint
 
 WIDTH = array("q").itemsize
@@ -24,6 +27,15 @@ _tokens = attrgetter("tokens")
 
 Key = tuple[str | None, Hashable]
 """The weights and the namespace that a tree belongs to."""
+
+
+class Ending(NamedTuple):
+    """Where a reply ended, with the landmarks of its conversation."""
+
+    offset: int
+    opening: int
+    turn: int
+    last_words: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -35,10 +47,17 @@ class Node:
     key: Key
     children: list["Node"] = field(default_factory=list)
     checkpoints: dict[bytes, Checkpoint] = field(default_factory=dict)
-    shared_ends: tuple[bytes, ...] = ()
-    """Ends of sequences that many others are expected to go on from."""
+    starts: tuple[bytes, ...] = ()
+    """Offsets from which many conversations go on, such as the end of a system prompt."""
     evicted: bytes = b""
     """The tokens of the last child that was evicted."""
+    ending: Ending | None = None
+    superseded: bool = False
+    """Whether every sequence through this node has been rewritten by a later prompt."""
+
+    def held(self) -> Iterator[int]:
+        yield from (block for block in self.blocks if block != NONE)
+        yield from (checkpoint.block for checkpoint in self.checkpoints.values())
 
     def place_of(self, tokens: bytes) -> int:
         return bisect_left(self.children, tokens, key=_tokens)
@@ -94,15 +113,21 @@ def checkpoints_on(line: list[Node], text: bytes, stop: int) -> Iterator[tuple[N
 
 
 def branches_on(line: list[Node]) -> list[int]:
-    """The offsets, sorted, at which other sequences leave the line or are expected to."""
+    """The offsets, sorted, at which other stored sequences leave the line."""
     offsets = set()
-    for depth, (parent, node) in enumerate(zip(line, [*line[1:], None], strict=True)):
-        first, tokens = depth * BLOCK_TOKENS, node.tokens if node else b""
-        if node and len(parent.children) > 1:
-            place = parent.place_of(tokens)
+    for depth, (parent, node) in enumerate(pairwise(line)):
+        if len(parent.children) > 1:
+            first, place = depth * BLOCK_TOKENS, parent.place_of(node.tokens)
             near = parent.children[max(place - BLOCK_TOKENS, 0) : place + BLOCK_TOKENS]
-            offsets |= {first + shared_length(n.tokens, tokens) for n in near if n is not node}
-        for end in parent.shared_ends:
-            if tokens.startswith(end):
-                offsets.add(first + len(end) // WIDTH)
+            offsets |= {first + shared_length(n.tokens, node.tokens) for n in near if n is not node}
     return sorted(offsets - {0})
+
+
+def starts_on(line: list[Node], text: bytes) -> list[int]:
+    """The offsets, sorted, from which conversations are known to start."""
+    return sorted(
+        depth * BLOCK_TOKENS + len(end) // WIDTH
+        for depth, node in enumerate(line)
+        for end in node.starts
+        if text.startswith(end, depth * BLOCK_BYTES)
+    )

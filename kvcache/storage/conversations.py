@@ -1,0 +1,117 @@
+"""How a new prompt relates to the stored conversations, as far as its tokens tell.
+
+Chat templates drop a model's reasoning once the user speaks again. The prompt then leaves its own
+stored sequence where the last turn's first reply began, and repeats what the model said last:
+
+    stored    system  user  <think> ...  call  result  <think> ...  answer
+    prompt    system  user  call  result  answer  user
+                           ^ the turn
+
+That sequence will not be continued, and the same will happen at the next turn. A prompt that
+leaves a conversation anywhere else past its first reply, and not where a reply ended, is an edit,
+and what it left only serves to undo that. All this only steers eviction, so a wrong guess can cost
+reuse but never gives a wrong row.
+"""
+
+from collections.abc import Iterator
+
+from ..spec.recurrence import NEAR
+from ..spec.retention import BLOCK_TOKENS, n_blocks
+from .prefixes import Hit, PrefixIndex
+from .rows import Landmarks
+from .tree import WIDTH, Ending, Node, branches_on, starts_on, tail
+from .worth import Worth
+
+_QUOTED = 16
+_UNQUOTED = 4  # A reply's very last tokens, which a template may write otherwise.
+_MOST_FORKS = 8  # Below a system prompt hang all conversations, and none is the prompt's own.
+
+
+def follow(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks:
+    """The landmarks of a prompt. A stored sequence that it rewrites loses its worth."""
+    landmarks = _in_its_conversation(index, hit, text)
+    starts = starts_on(hit.line, text)
+    if landmarks.branch < landmarks.opening - NEAR:
+        starts.append(landmarks.branch)
+    return landmarks._replace(common=_foremost(starts))
+
+
+def record(line: list[Node], text: bytes, landmarks: Landmarks, shared: bool) -> Landmarks:
+    """Leave on a stored sequence what later prompts need to know. Returns its landmarks now."""
+    end = len(text) // WIDTH
+    line[-1].ending = _ending(text, landmarks) or line[-1].ending
+    new = [n for n in branches_on(line) if landmarks.reused <= n < landmarks.opening - NEAR]
+    known = starts_on(line, text)
+    common = _foremost([*known, *new, *(n for n in landmarks.common if n <= end), end * shared])
+    for offset in set(common).difference(known):
+        line[offset // BLOCK_TOKENS].starts += (tail(text, offset),)
+    return landmarks._replace(common=common)
+
+
+def _foremost(starts: list[int]) -> tuple[int, ...]:
+    """Each start costs a window or a checkpoint, so a conversation upholds only a few."""
+    apart = [0]
+    for offset in sorted(starts):
+        if offset - apart[-1] > NEAR:
+            apart.append(offset)
+    return (*apart[1:3], *apart[3:][-1:])
+
+
+def _in_its_conversation(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks:
+    matched, prompt_end = hit.n_matched, len(text) // WIDTH
+    left = [
+        (node, ending)
+        for node, ending in _endings_below(hit.line[matched // BLOCK_TOKENS], tail(text, matched))
+        if ending.opening - NEAR <= matched < ending.offset - _QUOTED - _UNQUOTED
+    ]
+    opening = min([prompt_end, *(ending.opening for _, ending in left)])
+    branch = matched if hit.differs else 0
+    landmarks = Landmarks(hit.n_tokens, branch, prompt_end, opening, turn=prompt_end)
+    for node, ending in left:
+        if ending.last_words and text.find(ending.last_words, matched * WIDTH) >= 0:
+            index.rewrites |= abs(matched - ending.turn) <= NEAR
+            _supersede(index, node, matched, Worth.SUPERSEDED)
+            return landmarks
+    for node in hit.line[:-3:-1]:
+        if (last := node.ending) and last.offset - _UNQUOTED <= matched <= last.offset + NEAR:
+            return landmarks._replace(opening=last.opening, turn=last.turn)
+    if len(left) == 1 and matched > opening + NEAR:  # It has a reply in common: an edit.
+        _supersede(index, left[0][0], matched, Worth.MIDDLE)
+    if left and matched == prompt_end - 1:  # The same prompt again.
+        return landmarks._replace(turn=min(left[0][1].turn, prompt_end))
+    return landmarks
+
+
+def _ending(text: bytes, landmarks: Landmarks) -> Ending | None:
+    """For a sequence that has both a prompt and a reply."""
+    end = len(text) // WIDTH
+    if not 0 < landmarks.prompt_end < end:
+        return None
+    first = end - _UNQUOTED - _QUOTED
+    words = text[first * WIDTH :][: _QUOTED * WIDTH] if first >= landmarks.prompt_end else b""
+    return Ending(end, landmarks.opening, landmarks.turn, words)
+
+
+def _endings_below(parent: Node, start: bytes) -> Iterator[tuple[Node, Ending]]:
+    place = parent.place_of(start)
+    pending = [
+        n for n in parent.children[place : place + _MOST_FORKS] if n.tokens.startswith(start)
+    ]
+    n_forks = 0
+    while pending and n_forks < _MOST_FORKS:
+        if (node := pending.pop()).superseded:
+            continue
+        if node.ending and not node.children:
+            yield node, node.ending
+        n_forks += len(node.children) != 1
+        pending += node.children[:_MOST_FORKS]
+
+
+def _supersede(index: PrefixIndex, node: Node, matched: int, worth: Worth) -> None:
+    """From a sequence's last node back to offset `matched`, as far as no other needs them."""
+    assert node.ending is not None
+    for _ in range(n_blocks(node.ending.offset) - matched // BLOCK_TOKENS):
+        if node.parent is None or not all(child.superseded for child in node.children):
+            break
+        index.supersede(node, worth)
+        node = node.parent

@@ -1,0 +1,78 @@
+"""What a cached block is good for, and which one goes next."""
+
+from collections import OrderedDict
+from enum import IntEnum
+
+
+class Worth(IntEnum):
+    """FAR, MIDDLE and NEAR serve only edits, by their distance from a sequence's end."""
+
+    SUPERSEDED = 0
+    """Part of a reply that a later prompt has rewritten."""
+    FAR = 1
+    MIDDLE = 2
+    NEAR = 3
+    LIKELY = 4
+    """Going on from where a prompt ended or was edited."""
+    NEEDED = 5
+    """Going on from the end of a sequence."""
+    TURN = 6
+    """Going on from where the next turn will, once reasoning is dropped. It ranks as needed."""
+    COMMON = 7
+    """Going on from where conversations part, as after a system prompt."""
+
+
+_PATIENCE = 16  # In a crowded pool, common blocks may grow so many times as old as needed ones.
+
+
+def _rank(worth: int) -> int:
+    return Worth.NEEDED if worth == Worth.TURN else worth
+
+
+class Queues:
+    """The cached blocks of each worth, oldest first."""
+
+    def __init__(self) -> None:
+        self._queues: list[OrderedDict[int, tuple[int, int]]] = [OrderedDict() for _ in Worth]
+        """Each block's time of joining, and its pages."""
+        self.pages = [0] * len(Worth)
+        self._now = 0
+        self.crowded = False
+        """Whether the conversations have been seen not to fit."""
+
+    def add(self, block: int, worth: int, n_pages: int) -> None:
+        self._now += 1
+        self._queues[rank := _rank(worth)][block] = self._now, n_pages
+        self.pages[rank] += n_pages
+
+    def remove(self, block: int, worth: int) -> int:
+        """Returns its pages, or 0 if it was not queued."""
+        _, n_pages = self._queues[rank := _rank(worth)].pop(block, (0, 0))
+        self.pages[rank] -= n_pages
+        return n_pages
+
+    def next_out(self, max_pages: int) -> int:
+        """While all conversations fit with an eighth to spare, none gives way to a common block."""
+        for queue in self._queues[: Worth.NEEDED]:
+            if queue:
+                return next(iter(queue))
+        needed, common = self._queues[Worth.NEEDED], self._queues[Worth.COMMON]
+        if needed and self.pages[Worth.COMMON] <= max_pages // 8:
+            self.crowded = True
+        if not common or (needed and self.crowded and self._ages_first(needed, common)):
+            return next(iter(needed))
+        return next(iter(common))
+
+    def _ages_first(self, *queues: OrderedDict[int, tuple[int, int]]) -> bool:
+        needed, common = (self._now - next(iter(queue.values()))[0] for queue in queues)
+        return needed * _PATIENCE >= common
+
+    def rebuilt(self, cached: dict[int, tuple[int, int]]) -> "Queues":
+        """Queues of just these blocks, each with its worth and pages, that keep their ages."""
+        times = {block: time for queue in self._queues for block, (time, _) in queue.items()}
+        new = Queues()
+        for block in sorted(cached, key=lambda block: times.get(block, self._now)):
+            new._now = times.get(block, self._now) - 1
+            new.add(block, *cached[block])
+        new._now, new.crowded = self._now, self.crowded
+        return new
