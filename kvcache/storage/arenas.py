@@ -1,7 +1,7 @@
 """The memory behind a pool: its buffers, how they grow and shrink, and copies of whole pages."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import mlx.core as mx
 
@@ -29,6 +29,11 @@ def _aligned(n_bytes: int) -> int:
     return -(-n_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
+def packed_bytes(sizes: Iterable[int]) -> int:
+    """What arrays of these sizes take, one after the other in a checkpoint."""
+    return sum(map(_aligned, sizes))
+
+
 class Arenas:
     """Callers hold the pool's lock, and submit what is launched here before they let it go."""
 
@@ -39,7 +44,7 @@ class Arenas:
         n_pages = self.rung(0)
         require_memory(n_pages * geometry.page_bytes, n_pages * geometry.arena_page_bytes, _ADVICE)
         self.target = targets.for_pool(target, layout, [p.piece_tokens for p in geometry.packings])
-        self._page = Opaque(geometry.arena_page_bytes, layout.kinds[0].format.record_dtype)
+        self.page_format = Opaque(geometry.arena_page_bytes, layout.kinds[0].format.record_dtype)
         self.allocations = [self._allocate(n_pages) for _ in range(geometry.n_arenas)]
         self.regions = [
             self.target.paged_region(self.allocations[place.arena], place.member)
@@ -67,7 +72,7 @@ class Arenas:
         return self.blocks.n_pages * self.geometry.page_bytes
 
     def _allocate(self, n_pages: int) -> Allocation:
-        return self.target.allocate(n_pages, 1, self._page)
+        return self.target.allocate(n_pages, 1, self.page_format)
 
     def submit(self, outputs: Sequence[mx.array] = ()) -> None:
         """Start all pending launches, since no other thread could evaluate them."""
@@ -131,7 +136,7 @@ class Arenas:
 
     def _reallocate(self, old: Allocation, n_pages: int) -> None:
         new, run = self._allocate(n_pages), Run(0, 0, self.blocks.n_pages, 1)
-        self.target.transfer(old, new, [(run, run)], 1, self._page)
+        self.target.transfer(old, new, [(run, run)], 1, self.page_format)
         mx.eval(new.buffer, new.ticket)
         old.buffer, old.whole, old.ticket, old.old_ticket = new.buffer, new.whole, new.ticket, None
         mx.synchronize()
@@ -141,14 +146,14 @@ class Arenas:
         self, source: Allocation, target: Allocation, moves: Sequence[tuple[int, int]]
     ) -> None:
         runs = [(Run(0, old, 1, 1), Run(0, new, 1, 1)) for old, new in moves]
-        self.target.transfer(source, target, runs, 1, self._page)
+        self.target.transfer(source, target, runs, 1, self.page_format)
 
     def copy_pages(self, moves: Sequence[tuple[int, int]]) -> None:
         for allocation in self.allocations if moves else ():
             self._transfer(allocation, allocation, moves)
 
     def pages_for(self, arrays: Sequence[mx.array]) -> int:
-        return max(-(-sum(_aligned(x.nbytes) for x in arrays) // self.geometry.page_bytes), 1)
+        return max(-(-packed_bytes(x.nbytes for x in arrays) // self.geometry.page_bytes), 1)
 
     def write_arrays(self, block: int, arrays: Sequence[mx.array]) -> None:
         pages, parts = self.blocks.pages_of(block).tolist(), []
@@ -157,20 +162,29 @@ class Arenas:
                 parts.append(array.reshape(-1).view(mx.uint8))
                 parts.append(mx.zeros((-array.nbytes % _ALIGNMENT,), mx.uint8))
         n_left = len(pages) * self.geometry.page_bytes - sum(part.size for part in parts)
-        data = mx.concatenate([*parts, mx.zeros((n_left,), mx.uint8)])
-        shares = data.view(self._page.record_dtype).reshape(
+        self.copy_in(block, mx.concatenate([*parts, mx.zeros((n_left,), mx.uint8)]))
+
+    def copy_in(self, block: int, data: mx.array) -> None:
+        """Fill all of a block's pages with these bytes. Each arena takes an equal share."""
+        pages = self.blocks.pages_of(block).tolist()
+        shares = data.view(self.page_format.record_dtype).reshape(
             len(self.allocations), len(pages), 1, -1
         )
         for share, allocation in zip(shares, self.allocations, strict=True):
             self._transfer(self.target.adopt(share), allocation, list(enumerate(pages)))
 
-    def read_arrays(self, block: int, specs: ArraySpecs) -> list[mx.array]:
+    def copy_out(self, block: int) -> list[Allocation]:
+        """The reverse of copy_in(): a copy of each arena's share."""
         pages = self.blocks.pages_of(block).tolist()
         copies = [self._allocate(len(pages)) for _ in self.allocations]
         for allocation, copy in zip(self.allocations, copies, strict=True):
             self._transfer(allocation, copy, [(page, i) for i, page in enumerate(pages)])
+        return copies
+
+    def read_arrays(self, block: int, specs: ArraySpecs) -> list[mx.array]:
+        pages, copies = self.blocks.pages_of(block), self.copy_out(block)
         mx.eval([copy.ticket for copy in copies])
-        shares = [self.target.surrender(copy, self._page)[: len(pages)] for copy in copies]
+        shares = [self.target.surrender(copy, self.page_format)[: len(pages)] for copy in copies]
         data, arrays, done = mx.concatenate(shares).view(mx.uint8).reshape(-1), [], 0
         for shape, dtype in specs:
             size = math.prod(shape) * dtype.size

@@ -51,6 +51,8 @@ class BlockAllocator:
         """Pages that reservations may yet ask for."""
         self.evictions = 0
         self.on_evict: Callable[[int], None] = lambda block: None
+        self.before_evict: Callable[[int], None] = lambda block: None
+        """May launch copies of any blocks, and changes no counts."""
 
     @property
     def free_pages(self) -> int:
@@ -95,7 +97,9 @@ class BlockAllocator:
     def evict_down_to(self, n_pages: int) -> None:
         while self.used_pages > n_pages:
             self.evictions += 1
-            self.revoke(self.queues.next_out(self.max_pages))
+            block = self.queues.next_out(self.max_pages)
+            self.before_evict(block)
+            self.revoke(block)
 
     def revoke(self, block: int) -> None:
         """End every claim on a block."""

@@ -44,9 +44,16 @@ class PrefixIndex:
         self._evicted_starts: dict[tuple[Key, bytes], None] = {}
         allocator.on_evict = self._evict
 
+    def line(self, key: Key, text: bytes) -> tuple[list[Node], int]:
+        return walk(self._roots.get(key) or Node(b"", [], None, key), text)
+
+    def holds(self, node: Node, block: int) -> bool:
+        """Whether a node that was found earlier is still in a tree, with this block."""
+        return node in self._holders.get(block, ())
+
     def find(self, text: bytes, key: Key) -> Hit:
         """The longest prefix of these tokens for which every layer has what it needs."""
-        line, matched = walk(self._roots.get(key) or Node(b"", [], None, key), text)
+        line, matched = self.line(key, text)
         reason = self._why_no_more(line, matched, text)
         hit = Hit(matched, matched, reason, line, reason == "differs")
         while True:

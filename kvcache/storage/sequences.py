@@ -11,6 +11,7 @@ from ..spec.retention import BLOCK_TOKENS, Retention
 from . import checkpoints, conversations, eviction
 from .paged import PagedStore
 from .prefixes import Hit
+from .rows import Landmarks
 from .shared import Shared
 from .tree import Key
 from .worth import Worth
@@ -74,7 +75,7 @@ def publish(
     key: Key,
     state: Sequence[mx.array] | None,
     shared: bool,
-) -> None:
+) -> Landmarks:
     """Put a one-row sequence in the index, and end its store, which no cache uses any more."""
     pool, row, text = store.pool, store.rows[0], tokens.tobytes()
     row.reserve(0, None)
@@ -85,3 +86,4 @@ def publish(
     landmarks = conversations.record(line, text, landmarks, shared)
     pool.unregister(store.key)
     eviction.rate(pool.index, line, text, landmarks)
+    return landmarks

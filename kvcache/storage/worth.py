@@ -63,6 +63,16 @@ class Queues:
             return next(iter(needed))
         return next(iter(common))
 
+    def first_needed(self, n_pages: int) -> set[int]:
+        """The needed blocks that would go first, as far as they make up so many pages."""
+        blocks = set()
+        for block, (_, size) in self._queues[Worth.NEEDED].items():
+            if n_pages <= 0:
+                break
+            blocks.add(block)
+            n_pages -= size
+        return blocks
+
     def _ages_first(self, *queues: OrderedDict[int, tuple[int, int]]) -> bool:
         needed, common = (self._now - next(iter(queue.values()))[0] for queue in queues)
         return needed * _PATIENCE >= common
