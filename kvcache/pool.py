@@ -1,16 +1,29 @@
 """Pool: one memory budget for many sequences, with shared pages and prefix reuse."""
 
+import os
+import weakref
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from .cache import KVCache
 from .errors import CacheOverflowError
 from .files import snapshot
-from .spec.arguments import byte_size, index, integer, requested_target, show_bytes, token_ids
+from .files.disk import tier
+from .spec.arguments import (
+    byte_size,
+    check_namespace,
+    flag,
+    index,
+    integer,
+    requested_target,
+    show_bytes,
+    token_ids,
+    weights_name,
+)
 from .spec.device import refuse_transforms
 from .spec.layout import Layout, PerLayer, PerLayerOrNone
 from .spec.retention import MAX_TOKENS
@@ -18,37 +31,12 @@ from .storage import checkpoints as stored_state
 from .storage import sequences
 from .storage.arenas import Arenas
 from .storage.paged import PagedStore
-from .storage.prefixes import Reason
+from .storage.reports import Lookup, PoolStats
 from .storage.shared import Shared
 
 Tokens = Sequence[int] | mx.array
 T = TypeVar("T")
 _UNSET: Any = object()
-
-
-class PoolStats(TypedDict):
-    live_bytes: int
-    cached_bytes: int
-    free_bytes: int
-    checkpoints: int
-    checkpoint_bytes: int
-    state_bytes: int
-    hits: int
-    misses: int
-    reused_tokens: int
-    evictions: int
-
-
-class Lookup(NamedTuple):
-    n_reused: int
-    n_matched: int
-    """The tokens in common with a stored sequence, whether or not they can all be reused."""
-    reason: Reason
-    """Why no more is reused."""
-    fits: bool
-    """Whether there is room now for the rest of the tokens, and for `reserve` more."""
-    fits_alone: bool
-    """Whether there would be, with no other live cache."""
 
 
 class Pool:
@@ -67,6 +55,8 @@ class Pool:
         capacity: If given, the most tokens in a row.
         weights: A name for the model's weights. Prefixes are found only under their own.
         checkpoints: The model has recurrent state too, so a hit ends at a checkpoint().
+        disk: A folder in which prefixes outlast eviction and the process. It needs `weights`.
+        disk_bytes: The most that it may hold. By default what it was last given, or else 20GB.
 
     The other arguments are those of KVCache.
     """
@@ -82,6 +72,8 @@ class Pool:
         capacity: int | None = None,
         weights: str | None = None,
         checkpoints: bool = False,
+        disk: str | os.PathLike[str] | None = None,
+        disk_bytes: int | str | None = None,
         window: PerLayerOrNone = None,
         keep: PerLayer = 0,
         rollback: int = 16,
@@ -106,12 +98,16 @@ class Pool:
         self._capacity = integer(
             "capacity", MAX_TOKENS if capacity is None else capacity, 1, MAX_TOKENS
         )
-        grow, checkpoints = _flag("grow", grow), _flag("checkpoints", checkpoints)
-        weights = _weights_name(weights)
+        grow, checkpoints = flag("grow", grow), flag("checkpoints", checkpoints)
+        weights = weights_name(weights)
+        folder = tier.checked(disk, disk_bytes, weights)
         refuse_transforms()
         self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), grow, target)
         self._shared = Shared(self._arenas, checkpoints, weights)
         self._hits = self._misses = self._reused_tokens = 0
+        self._disk = folder and tier.Tier(self._shared, *folder)
+        if self._disk:
+            weakref.finalize(self, self._disk.abandon).atexit = False
 
     def open(
         self, tokens: Tokens = (), reserve: int = 0, namespace: Hashable = None
@@ -123,14 +119,16 @@ class Pool:
         CacheOverflowError. Prefixes are shared only within one `namespace`.
         """
         ids, reserve = token_ids(tokens), integer("reserve", reserve, 0)
-        _check_namespace(namespace)
+        check_namespace(namespace)
         if reserve and not self._within_capacity(len(ids) + reserve):
             raise CacheOverflowError(
                 f"{len(ids):,} tokens and {reserve:,} more pass the capacity of "
                 f"{self._capacity:,}. Reserve fewer, or raise `capacity`."
             )
-        store, ledger, arrays = self._change(
-            lambda: sequences.start(self._shared, ids, reserve, namespace)
+        store, ledger, arrays = (
+            self._disk.start(ids, reserve, namespace, self._change)
+            if self._disk
+            else self._change(lambda: sequences.start(self._shared, ids, reserve, namespace))
         )
         cache, n_reused = KVCache._of(store, ledger, self._capacity, self), ledger.offsets[0]
         cache.checkpoint = arrays
@@ -144,14 +142,16 @@ class Pool:
         """What open() would reuse, and whether the sequence would fit. This changes nothing."""
         ids, shared = token_ids(tokens), self._shared
         stop = len(ids) + integer("reserve", reserve, 0)
-        _check_namespace(namespace)
+        check_namespace(namespace)
+        stored = self._disk and self._disk.find(ids, namespace)
         with shared.lock, shared.changing():
             hit = sequences.find(shared, ids, namespace)
             n_pages = sequences.pages_to_start(shared, hit, stop)
             fits = n_pages <= shared.blocks.unpromised
             alone = shared.empty_row().pages_to_reach(0, stop) <= shared.blocks.max_pages
         allowed = self._within_capacity(stop)
-        return Lookup(hit.n_tokens, hit.n_matched, hit.reason, fits and allowed, alone and allowed)
+        own = Lookup(hit.n_tokens, hit.n_matched, hit.reason, fits and allowed, alone and allowed)
+        return stored.added_to(own) if stored and fits else own
 
     def reserve(self, cache: KVCache, n_tokens: int) -> None:
         """Guarantee each row room for so many more tokens, in place of any earlier guarantee.
@@ -183,13 +183,16 @@ class Pool:
         store, ids = self._own(cache), token_ids(tokens)
         self._check_releasable(cache, ids)
         origin = store.origins[0] or self._shared.origin(None)
-        namespace = origin.namespace if namespace is _UNSET else _check_namespace(namespace)
+        namespace = origin.namespace if namespace is _UNSET else check_namespace(namespace)
         arrays = None if checkpoint is None else self._state(checkpoint)
 
         def publish() -> None:
             cache._consume("Pool.release()")
             if ids and origin.reusable and not self._shared.outdated(origin, namespace):
-                sequences.publish(store, ids, (origin.weights, namespace), arrays, shared)
+                key = origin.weights, namespace
+                landmarks = sequences.publish(store, ids, key, arrays, shared)
+                if self._disk:
+                    self._disk.released(key, ids.tobytes(), landmarks)
             self._shared.unregister(store.key)
 
         self._change(publish)
@@ -245,18 +248,37 @@ class Pool:
         return list(arrays)
 
     def clear(self, namespace: Hashable = _UNSET) -> None:
-        """Forget every stored prefix, or those of one namespace. A growing pool then shrinks.
+        """Forget every stored prefix, or those of one namespace, on disk too.
 
-        Live caches go on, but what they hold now is never stored, even by way of a file.
+        A growing pool then shrinks. Live caches go on, but what they hold now is never stored,
+        even by way of a file.
         """
-        names = None if namespace is _UNSET else [_check_namespace(namespace)]
+        names = None if namespace is _UNSET else [check_namespace(namespace)]
 
         def forget() -> None:
+            if self._disk:
+                self._disk.clear(names)
             self._shared.clear(names)
             blocks = self._shared.blocks
             self._arenas.resize(min(self._arenas.rung(blocks.used_pages), blocks.n_pages))
 
         self._change(forget)
+        if self._disk:
+            self._disk.wait(flush=False)
+
+    def flush(self) -> bool:
+        """Wait until every released sequence is on disk. Returns False if the disk refused some."""
+        return not self._disk or self._disk.wait(flush=True)
+
+    def close(self) -> bool:
+        """flush(), and let go of the disk. The pool goes on in memory."""
+        return not self._disk or self._disk.close()
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def stats(self) -> PoolStats:
         """Bytes that live caches hold, that stored prefixes hold, and that are free; and counters.
@@ -264,7 +286,7 @@ class Pool:
         `checkpoint_bytes` are among the cached ones, and `state_bytes` lie outside the pool.
         `hits` and `misses` count calls of open(). `evictions` counts blocks and checkpoints.
         """
-        shared, page = self._shared, self._arenas.geometry.page_bytes
+        shared, page, disk = self._shared, self._arenas.geometry.page_bytes, self._disk
         with shared.lock, shared.changing():
             blocks, checkpoints = shared.blocks, shared.checkpoint_blocks()
             return PoolStats(
@@ -278,6 +300,9 @@ class Pool:
                 misses=self._misses,
                 reused_tokens=self._reused_tokens,
                 evictions=blocks.evictions,
+                disk_bytes=disk.writer.folder_bytes if disk else 0,
+                disk_written_bytes=disk.writer.written_bytes if disk else 0,
+                disk_reused_tokens=disk.reused_tokens if disk else 0,
             )
 
     @property
@@ -303,7 +328,12 @@ class Pool:
     @weights.setter
     def weights(self, weights: str | None) -> None:
         with self._shared.lock:
-            self._shared.weights = _weights_name(weights)
+            self._shared.weights = weights_name(weights)
+
+    @property
+    def disk(self) -> str | None:
+        """The folder, until close()."""
+        return self._disk.root if self._disk and self._disk.is_open else None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -359,25 +389,3 @@ class Pool:
             f"Pool({show_bytes(self.nbytes)}{limit}: {show_bytes(stats['live_bytes'])} live, "
             f"{show_bytes(stats['cached_bytes'])} cached, target={self._arenas.target.name})"
         )
-
-
-def _check_namespace(namespace: Any) -> Hashable:
-    try:
-        hash(namespace)
-    except TypeError:
-        raise TypeError(
-            f"`namespace` must be hashable, such as a string, not {namespace!r}."
-        ) from None
-    return namespace
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
-    return value
-
-
-def _weights_name(weights: Any) -> str | None:
-    if weights is not None and not (isinstance(weights, str) and weights):
-        raise TypeError(f"`weights` must be a name for them, as text, not {repr(weights)[:60]}.")
-    return weights

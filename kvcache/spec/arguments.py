@@ -6,7 +6,7 @@ import os
 import re
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 TARGETS = ("metal", "cuda", "ops")
@@ -113,3 +113,25 @@ def requested_target(name: str | None) -> str | None:
     if name is not None and name not in TARGETS:
         raise ValueError(f'{source} must be "metal", "cuda" or "ops", not {name!r}.')
     return name
+
+
+def check_namespace(namespace: Any) -> Hashable:
+    try:
+        hash(namespace)
+    except TypeError:
+        raise TypeError(
+            f"`namespace` must be hashable, such as a string, not {namespace!r}."
+        ) from None
+    return namespace
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False, not {value!r}.")
+    return value
+
+
+def weights_name(weights: Any) -> str | None:
+    if weights is not None and not (isinstance(weights, str) and weights):
+        raise TypeError(f"`weights` must be a name for them, as text, not {repr(weights)[:60]}.")
+    return weights

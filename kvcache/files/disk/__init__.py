@@ -1,0 +1,12 @@
+"""The disk tier of a pool. docs/disk.md describes its behaviour and its format.
+
+tier        what a Pool calls
+search      the longest prefix in memory and on disk together
+restore     from files into a pool
+backlog     what released sequences still have to write, and when
+writer      the thread that writes it
+copies      between a pool's blocks and flat bytes
+folder      the files, within a budget that processes share
+index       where to find them
+pieces      one file
+"""

@@ -1,0 +1,226 @@
+"""What released sequences have yet to write, and when. Callers hold the pool's lock.
+
+A prompt's whole spans of global rows never change, so they are due at once, and so is the state
+where conversations part. The rest is soon outdated: the next turn moves the window and the
+checkpoint on, and may rewrite the reply. That waits until the conversation has been idle, or is
+about to be evicted, or the pool is flushed.
+
+Nothing here holds a block. Rows are found through the prefix index at the moment they are copied.
+"""
+
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from ...spec import recurrence
+from ...spec.retention import BLOCK_TOKENS, n_blocks
+from ...storage.blocks import NONE
+from ...storage.rows import ArraySpecs, Landmarks
+from ...storage.shared import Shared
+from ...storage.tree import WIDTH, Key, Node, checkpoints_on, tail
+from ...storage.worth import Worth
+from . import copies
+from .copies import Copy
+from .index import Use
+from .pieces import SPAN, STATE, Trail
+
+IDLE_SECONDS = 30.0
+FILE_BYTES = 2**25
+"""The most rows in one file, unless a single block has more."""
+RESCUE_BYTES = 2**27
+"""The most rows that wait outside the pool after their eviction. One checkpoint may wait too."""
+_MOST_JOBS = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One file: the rows from `first` up to `stop`, or the checkpoint where both are equal."""
+
+    kind: int
+    first: int
+    stop: int
+    n_bytes: int
+    use: Use
+    urgent: bool
+    arrays: ArraySpecs = ()
+    copy: Copy | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    """One released sequence."""
+
+    key: Key
+    trail: Trail
+    line: list[Node]
+    prompt_end: int
+    branches: tuple[int, ...]
+    """Where other conversations part from this one."""
+    replies: list[int]
+    """Where a later prompt may put another reply."""
+    idle_at: float
+    tasks: dict[Task, None] = field(default_factory=dict)
+    task_of: dict[int, Task] = field(default_factory=dict)
+    """By block, as it was at the release."""
+    sequel: Landmarks | None = None
+    """Those of the sequence that was opened to go on from this one."""
+    due: bool = False
+    hurried: bool = False
+    used: float | None = None
+    """Its time in the index, once the writer has seen it."""
+    kept: set[str] = field(default_factory=set)
+    """The files that it was found to need."""
+    whole: bool = True
+
+    def leads_to(self, key: Key, text: bytes, prompt_end: int) -> bool:
+        """Whether these tokens are a later turn. A template may have rewritten the reply."""
+        if key != self.key:
+            return False
+        prompt = (self.prompt_end - recurrence.PROMPT_MARGIN) * WIDTH
+        later = prompt_end > self.prompt_end and prompt > 0
+        return text.startswith(self.trail.text[:prompt] if later else self.trail.text)
+
+
+class Backlog:
+    def __init__(self, pool: Shared) -> None:
+        self._pool, self._layout = pool, pool.arenas.layout
+        self.jobs: list[Job] = []
+
+    def add(self, key: Key, trail: Trail, landmarks: Landmarks) -> None:
+        """A sequence that has just entered the prefix index. It replaces its earlier turns."""
+        line, end = self._pool.index.line(key, trail.text)
+        if end < trail.n_tokens:
+            return
+        prompt_end = min(landmarks.prompt_end, end) or end
+        turn = [landmarks.turn] if self._pool.index.rewrites and 0 < landmarks.turn < end else []
+        idle_at = time.monotonic() + IDLE_SECONDS
+        job = Job(key, trail, line, prompt_end, landmarks.common, [prompt_end, *turn], idle_at)
+        earlier = [old for old in self.jobs if old.leads_to(key, trail.text, prompt_end)]
+        job.hurried = any(old.hurried for old in earlier)
+        for task, blocks in (*self._rows(job), *self._checkpoints(job)):
+            job.tasks[task] = None
+            job.task_of |= dict.fromkeys(blocks, task)
+        # What was rescued is no longer in the pool, where this job would look for it.
+        replaced = [j for j in earlier if not any(task.copy for task in j.tasks)]
+        self.jobs = [*(j for j in self.jobs if j not in replaced), job][-_MOST_JOBS:]
+
+    def _rows(self, job: Job) -> Iterator[tuple[Task, list[int]]]:
+        end = job.trail.n_tokens
+        settled = max([job.prompt_end // SPAN * SPAN, *job.branches])
+        for kind, spec in enumerate(self._layout.kinds):
+            retention, size = spec.retention, copies.token_bytes(self._layout, kind)
+            uses: dict[int, Use] = {}
+            anchors = [end, *job.replies, *job.branches] if retention.bounded else [end]
+            for offset in anchors:
+                kept = retention.blocks_to_continue(offset)[0]
+                recent = range(retention.oldest_held(offset) // BLOCK_TOKENS, n_blocks(offset))
+                branch = retention.bounded and offset in job.branches
+                uses |= dict.fromkeys([*kept, *recent], Use.BRANCH if branch else Use.NEEDED)
+            numbers = [n for n in sorted(uses) if job.line[n + 1].blocks[kind] != NONE]
+            per_file = SPAN // BLOCK_TOKENS
+            while per_file > 1 and per_file * BLOCK_TOKENS * size > FILE_BYTES:
+                per_file //= 2
+            files = [(n // per_file, n - i, uses[n]) for i, n in enumerate(numbers)]
+            for (_, _, use), group in groupby(zip(files, numbers, strict=True), lambda x: x[0]):
+                run = [number for _, number in group]
+                first, stop = run[0] * BLOCK_TOKENS, min((run[-1] + 1) * BLOCK_TOKENS, end)
+                urgent = use == Use.BRANCH if retention.bounded else first < settled
+                task = Task(kind, first, stop, (stop - first) * size, use, urgent)
+                yield task, [job.line[number + 1].blocks[kind] for number in run]
+
+    def _checkpoints(self, job: Job) -> Iterator[tuple[Task, list[int]]]:
+        if not self._pool.index.recurrent:
+            return
+        end, chosen = job.trail.n_tokens, {}
+        found = [c for _, c in checkpoints_on(job.line, job.trail.text, end)]
+        for offset, reach, use in (
+            (end, end, Use.NEEDED),
+            *((n - recurrence.PROMPT_MARGIN, recurrence.NEAR, Use.NEEDED) for n in job.replies),
+            *((offset, recurrence.NEAR, Use.BRANCH) for offset in job.branches),
+        ):
+            if near := [c for c in found if offset - reach <= c.offset <= offset]:
+                chosen[near[0].offset] = near[0], use
+        for at, (checkpoint, use) in chosen.items():
+            size, specs = copies.state_bytes(checkpoint.arrays), checkpoint.arrays
+            yield Task(STATE, at, at, size, use, use == Use.BRANCH, specs), [checkpoint.block]
+
+    def opened(self, key: Key, text: bytes, landmarks: Landmarks, n_pages: int) -> bool:
+        """A sequence will take so many more pages. Returns whether that hurries anything."""
+        blocks = self._pool.blocks
+        first = blocks.queues.first_needed(n_pages - blocks.room_below(Worth.NEEDED))
+        for job in self.jobs:
+            if job.leads_to(key, text, landmarks.prompt_end):
+                job.sequel = landmarks
+            elif any(self._needs(job, b) for b in first & job.task_of.keys()):
+                job.hurried |= not self.goes_on(job)
+        return bool(first)
+
+    def _needs(self, job: Job, block: int) -> Task | None:
+        task = job.task_of.get(block)
+        if task in job.tasks and self._pool.blocks.worth[block] >= Worth.NEEDED:
+            return task
+        return None
+
+    def goes_on(self, job: Job) -> bool:
+        rows = (row for rows in self._pool.stores.values() for row in rows)
+        return job.sequel is not None and any(row.landmarks == job.sequel for row in rows)
+
+    def next_task(self) -> tuple[Job, Task] | None:
+        """Copies first, since they take memory. Then what is hurried, then what is due."""
+        now, choices = time.monotonic(), []
+        for job in self.jobs:
+            if not job.due and now >= job.idle_at:
+                job.due, job.idle_at = not self.goes_on(job), now + IDLE_SECONDS
+            if job.used is None:
+                continue
+            if task := next((t for t in job.tasks if t.copy), None):
+                return job, task
+            if task := next((t for t in job.tasks if t.urgent or job.due or job.hurried), None):
+                choices.append((job, task))
+        return max(choices, key=lambda choice: choice[0].hurried, default=None)
+
+    def finish(self, job: Job) -> None:
+        self.jobs = [other for other in self.jobs if other is not job]
+
+    def forget(self, namespaces: list[Hashable] | None) -> None:
+        self.jobs = [j for j in self.jobs if namespaces is not None and j.key[1] not in namespaces]
+
+    def _blocks(self, job: Job, task: Task, first: int) -> list[int] | None:
+        line, holds = job.line, self._pool.index.holds
+        if task.kind == STATE:
+            nodes = line[task.stop // BLOCK_TOKENS :][:1]
+            found = nodes and nodes[0].checkpoints.get(tail(job.trail.text, task.stop))
+            blocks = [found.block] if found and found.arrays == task.arrays else [NONE]
+        else:
+            nodes = line[1 + first // BLOCK_TOKENS : 1 + n_blocks(task.stop)]
+            blocks = [node.blocks[task.kind] for node in nodes]
+            if len(nodes) < n_blocks(task.stop - first):
+                return None
+        return blocks if nodes and all(map(holds, nodes, blocks)) else None
+
+    def copy(self, job: Job, task: Task, first: int) -> Copy | None:
+        """From `first` on. None if the pool no longer has it all."""
+        if (blocks := self._blocks(job, task, first)) is None:
+            # A longer sequence may have replaced the last node.
+            line, matched = self._pool.index.line(job.key, job.trail.text)
+            whole = matched == job.trail.n_tokens
+            job.line = line if whole else line[: 1 + matched // BLOCK_TOKENS]
+            if (blocks := self._blocks(job, task, first)) is None:
+                return None
+        if task.kind == STATE:
+            return copies.state_out(self._pool.arenas, blocks[0], task.arrays)
+        return copies.rows_out(self._pool.arenas, task.kind, blocks, task.stop - first)
+
+    def rescue(self, block: int) -> bool:
+        """Copy out what is about to be evicted, if it fits. Returns whether any job needed it."""
+        needed = False
+        for job in self.jobs:
+            if (task := self._needs(job, block)) and not task.copy and not self.goes_on(job):
+                needed = job.hurried = True
+                waiting = [t for j in self.jobs for t in j.tasks if t.copy]
+                states = [t.n_bytes for t in (task, *waiting) if t.kind == STATE]
+                n_bytes = sum(t.n_bytes for t in (task, *waiting)) - max(states, default=0)
+                if n_bytes <= RESCUE_BYTES:
+                    task.copy = self.copy(job, task, task.first)
+        return needed

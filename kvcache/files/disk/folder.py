@@ -1,0 +1,221 @@
+"""A folder of pieces, within a budget, that several processes use and any of them may be killed in.
+
+A file is counted before it is written and deleted before it is uncounted, so a kill can only make
+the count too high. It is found only once it is whole, and its writer locks it until then.
+"""
+
+import fcntl
+import logging
+import math
+import os
+import re
+import shutil
+import sqlite3
+import uuid
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+
+from ...errors import CacheFileError
+from . import pieces
+from .index import Index, Use
+from .pieces import Head
+
+log = logging.getLogger("kvcache.disk")
+
+DEFAULT_BYTES = 20 * 10**9
+LEAST_BYTES = 2**17
+_OWN_FOLDER = f"kvcache-v{pieces.VERSION}"
+_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
+_DISK_BLOCK = 4096
+_LEFT_FREE = 10**9  # or a twentieth of a small disk
+_PER_TRANSACTION = 200
+
+
+def _on_disk(n_bytes: int) -> int:
+    return -(-n_bytes // _DISK_BLOCK) * _DISK_BLOCK
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _is_being_written(path: str) -> bool:
+    with suppress(FileNotFoundError), pieces.opened(path) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class Folder:
+    """For one thread at a time. Its methods raise OSError and sqlite3.Error."""
+
+    def __init__(self, root: str, budget: int | None = None, patience: float = 5.0) -> None:
+        self.root, self.path = root, os.path.join(root, _OWN_FOLDER)
+        self._index_path = os.path.join(self.path, "index.sqlite")
+        self._budget, self._patience = budget, patience
+        self._index: Index | None = None
+        self._tidied: Index | None = None
+        self.on_progress: Callable[[], None] = lambda: None
+
+    def file(self, name: str) -> str:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise sqlite3.DatabaseError(f"the index names the file {name!r:.60}")
+        return os.path.join(self.path, name)
+
+    def close(self) -> None:
+        index, self._index = self._index, None
+        if index is not None:
+            index.close()
+
+    def _check_owner(self) -> None:
+        # Checksums tell damage, but whoever can write the folder can write checksums too.
+        if os.stat(self.path).st_uid not in (0, os.geteuid()):
+            raise PermissionError(f"{self.path} belongs to another user")
+
+    def existing_index(self) -> Index | None:
+        """Writes nothing."""
+        if self._index is None or self._index.replaced:
+            self.close()
+            with suppress(FileNotFoundError, NotADirectoryError):
+                self._check_owner()
+                self._index = Index(self._index_path, self._patience)
+        return self._index
+
+    def index(self) -> Index:
+        """The index, made if need be and brought in line with the files."""
+        if (index := self.existing_index()) is None:
+            # Folders above are not made again: they may be those of a disk that was unplugged.
+            for folder in self.root, self.path:
+                with suppress(FileExistsError):
+                    os.mkdir(folder, 0o700)
+            with suppress(FileExistsError):
+                open(self._index_path, "xb", opener=_private).close()
+            self._check_owner()
+            index = self._index = Index(self._index_path, self._patience)
+        if index is not self._tidied:
+            index.set_up()
+            self._tidy(index)
+            self._tidied = index
+        return index
+
+    def discard_index(self) -> None:
+        if self._index is not None and not self._index.replaced:
+            for suffix in "-journal", "":
+                with suppress(FileNotFoundError):
+                    os.unlink(self._index_path + suffix)
+        self.close()
+
+    def _in_turns(self, index: Index, names: Collection[str], act: Callable[[str], object]) -> None:
+        """In short transactions, between which other processes get their turn."""
+        left = iter(names)
+        while some := list(islice(left, _PER_TRANSACTION)):
+            with index.changing():
+                for name in some:
+                    act(name)
+            self.on_progress()
+
+    def _tidy(self, index: Index) -> None:
+        """Take in the files that the index lacks, and drop what killed writers left."""
+        present, known = set(filter(_NAME.fullmatch, os.listdir(self.path))), index.names()
+
+        def drop_if_dead(name: str) -> None:
+            path = self.file(name)
+            if not (os.path.exists(path) if index.whole(name) else _is_being_written(path)):
+                self._remove(index, name)
+
+        doubtful = [name for name, whole in known.items() if not (whole and name in present)]
+        self._in_turns(index, doubtful, drop_if_dead)
+        if unknown := present - known.keys():
+            log.warning(
+                "Reading the headers of %d files that %s lacks.", len(unknown), self._index_path
+            )
+        self._in_turns(index, unknown, lambda name: self._adopt(index, name))
+        with index.changing():
+            index.recount()
+            if self._budget is not None:
+                index.set_budget(self._budget)
+            self._make_room(index, 0, math.inf)
+
+    def _adopt(self, index: Index, name: str) -> None:
+        path = self.file(name)
+        try:
+            if index.whole(name) is not None or _is_being_written(path):
+                return
+            head, status = pieces.read_head(path), os.stat(path)
+            index.reserve(name, head, _on_disk(status.st_size), Use.NEEDED, status.st_mtime)
+            if index.publish(name, head.piece.parent):
+                return
+        except FileNotFoundError:
+            return
+        except (CacheFileError, OSError) as error:
+            log.warning("Cannot use %s: %s.", path, error)
+        self._remove(index, name)
+
+    def _remove(self, index: Index, name: str) -> bool:
+        path, ours = self.file(name), False
+        with suppress(OSError):
+            ours = pieces.is_ours(path)
+        if ours:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        return index.remove(name)
+
+    def budget(self, index: Index) -> int:
+        return self._budget or index.budget() or DEFAULT_BYTES
+
+    def _make_room(self, index: Index, size: int, used: float) -> bool:
+        budget, disk = self.budget(index), shutil.disk_usage(self.path)
+        budget -= 2**16 + budget // 1000  # for the index's journal
+        to_spare = max(disk.free - min(_LEFT_FREE, disk.total // 20), 0)
+        most = min(budget, index.size() + to_spare) - size
+        if size and most < 0:
+            return False
+        while index.size() > most:
+            if (name := index.least_useful(used)) is None:
+                return False
+            if not self._remove(index, name):
+                raise sqlite3.DatabaseError("the index contradicts itself")
+            self.on_progress()
+        return True
+
+    @contextmanager
+    def _draft(self, index: Index, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(self.file(name))
+            with suppress(sqlite3.Error), index.changing():
+                index.remove(name)
+            raise
+
+    def put(self, head: Head, parts: Sequence[memoryview], use: Use, used: float) -> int | None:
+        """Returns the bytes written, or None if all that could make room was `used` later."""
+        index, name, start = self.index(), f"{uuid.uuid4().hex}.safetensors", head.encode()
+        size = len(start) + head.n_bytes
+        with self._draft(index, name), ExitStack() as stack:
+            with index.changing():
+                if not self._make_room(index, _on_disk(size), used):
+                    return None
+                index.reserve(name, head, _on_disk(size), use, used)
+                file = stack.enter_context(open(self.file(name), "xb", opener=_private))
+                fcntl.flock(file, fcntl.LOCK_EX)
+            file.writelines([start, *parts])
+            file.flush()
+            with index.changing():
+                if not index.publish(name, head.piece.parent):
+                    self._remove(index, name)
+        return size
+
+    def remove(self, names: Collection[str]) -> None:
+        index = self.index()
+        self._in_turns(index, names, lambda name: self._remove(index, name))
+
+    def strangers(self) -> list[str]:
+        """What else lies in the tier's own folder."""
+        known = self.index().names()
+        own = os.path.basename(self._index_path)
+        return [n for n in os.listdir(self.path) if n not in known and not n.startswith(own)]
