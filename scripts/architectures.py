@@ -1,24 +1,32 @@
-"""Print, as Markdown, how kvcache runs each mlx-lm architecture that can be built tiny.
+"""Print, as Markdown, what kvcache does for each mlx-lm architecture, or for those named.
 
-Each model is run on its own cache and on kvcache, past its windows: one row, and then a batch of
-unequal prompts. Exits with 1 if any logits differ.
+A tiny model of each is run on its own cache and on kvcache, past its windows: as one row, as a
+batch of unequal prompts, through a trim, and from a stored prompt. Exits with 1 if kvcache gives
+other logits, or if `plan` expects other layers than attach() finds.
 """
 
 import sys
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import tiny_models
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from tqdm import tqdm
 
 import kvcache.lm
+from kvcache.lm import sizing
+from kvcache.lm.layer import groups_in
+from kvcache.spec.layout import Layout
 
 CALLS = (5, 1, 14, 1, 1, 3, 1, 20, 1)
 PROMPTS = [list(range(3, 3 + n)) for n in (2, 21, 11)]
 TOLERANCE = 2e-3
+WRONG = "WRONG"
+_TEXT = [(7 * i + 1) % tiny_models.VOCABULARY for i in range(64)]
+_OTHER = [90, 91, 92]
+_MOST_RECOMPUTED = 16
 
 
 def one_row(model: Any) -> mx.array:
@@ -73,29 +81,118 @@ def examine(model: Any, wanted: mx.array, **options: Any) -> tuple[Any, bool, bo
     return report, same, batches
 
 
-def main() -> int:
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name in tqdm(sys.argv[1:] or tiny_models.architectures(), disable=None):
-        try:
-            model = tiny_models.build(name)
-            wanted = one_row(model)
-        except (Exception, SystemExit):
-            groups["not built", "The script has no tiny settings for it"].append(name)
-            continue
-        report, same, batches = examine(model, wanted)
-        note = report.reason[:1].upper() + report.reason[1:]
+def _fed(model: Any, caches: list[Any], *calls: list[int]) -> mx.array:
+    """The logits after the last token."""
+    for tokens in calls:
+        mx.eval(logits := model(mx.array([tokens]), cache=caches)[:, -1])
+    return logits
+
+
+def _fresh(model: Any, tokens: list[int]) -> mx.array:
+    return _fed(model, make_prompt_cache(model), tokens)
+
+
+def rollback(model: Any) -> str:
+    """Whether a trim across three calls gives the logits of a run without those tokens."""
+    wanted = _fresh(model, _TEXT[:28] + _OTHER)
+    report = kvcache.lm.attach(model)
+    try:
+        caches = make_prompt_cache(model)
+        _fed(model, caches, _TEXT[:26], _TEXT[26:30], _TEXT[30:31], _TEXT[31:34])
+        if not can_trim_prompt_cache(caches):
+            return "no"
+        exact = trim_prompt_cache(caches, 6) == 6
+        exact = exact and distance(_fed(model, caches, _OTHER), wanted) < TOLERANCE
+        # A cache that the model keeps trims as it does in mlx-lm.
+        return "yes" if exact else "no" if report.kept else WRONG
+    finally:
+        kvcache.lm.detach(model)
+
+
+def reuse(model: Any) -> str:
+    """Whether a pool serves the next turn, and a prompt whose end was edited."""
+    prompt, reply = _TEXT[:48], _TEXT[48:52]
+    unchanged = [prompt + reply, prompt[:-4]]
+    wanted = [_fresh(model, tokens + _OTHER) for tokens in unchanged]
+    try:
+        kvcache.lm.attach(model, max_bytes="8MB")
+    except ValueError:
+        return "no"
+    try:
+        stored = kvcache.lm.PromptCache()
+        caches = stored.fetch_nearest_cache("tiny", prompt)[0] or make_prompt_cache(model)
+        _fed(model, caches, prompt[:-1], *([token] for token in prompt[-1:] + reply))
+        stored.insert_cache("tiny", prompt + reply, caches)
+        served = []
+        for tokens, logits in zip(unchanged, wanted, strict=True):
+            caches, rest = stored.fetch_nearest_cache("tiny", tokens + _OTHER)
+            if (
+                not distance(_fed(model, caches or make_prompt_cache(model), rest), logits)
+                < TOLERANCE
+            ):
+                return WRONG
+            served.append(len(rest) - len(_OTHER) <= _MOST_RECOMPUTED)
+        return "yes" if all(served) else "next turn" if served[0] else "no"
+    finally:
+        kvcache.lm.detach(model)
+
+
+def _planned(name: str, model: Any) -> bool:
+    planned = sizing.model_shape(tiny_models.config(name)).options
+    report = kvcache.lm.attach(model)
+    try:
+        if planned is None or not report.n_layers:
+            return planned is None and not report.n_layers
+        found = groups_in(make_prompt_cache(model))[0].cache.options
+        return not Layout(**planned, dtype=found["dtype"]).difference(Layout(**found))
+    finally:
+        kvcache.lm.detach(model)
+
+
+class Row(NamedTuple):
+    path: str
+    batches: str = ""
+    rollback: str = ""
+    reuse: str = ""
+    note: str = ""
+
+
+def survey(name: str) -> Row:
+    if name in tiny_models.UNBUILT:
+        return Row("not tried", note=tiny_models.UNBUILT[name])
+    try:
+        model = tiny_models.build(name)
+        report, same, batches = examine(model, one_row(model))
+        notes = [report.reason, report.state_reason]
+        notes.append("it has recurrent state" * bool(report.n_recurrent))
         if report.kept and report.n_layers:
-            note += (
-                f"{'. ' * bool(note)}Some layers keep their {', '.join(sorted(set(report.kept)))}"
-            )
-        groups[report.path if same else "DIFFERS", note].append(name + "*" * (not batches))
-    order = ["DIFFERS", "fused", "ops", "own", "not built"]
-    print("| Path | Why | Count | Architectures |\n|---|---|---|---|")
-    for path, note in sorted(groups, key=lambda key: (order.index(key[0]), key[1])):
-        names = groups[path, note]
-        print(f"| {path} | {note} | {len(names)} | {', '.join(names)} |")
-    print("\n\\* With or without kvcache, unequal prompts in a batch fail or come out wrong.")
-    return int(any(path == "DIFFERS" for path, _ in groups))
+            notes.append(f"some layers keep their {', '.join(sorted(set(report.kept)))}")
+        note = ". ".join(text[0].upper() + text[1:] for text in notes if text)
+        path = report.path if same and _planned(name, model) else WRONG
+        return Row(path, "yes" if batches else "no", rollback(model), reuse(model), note)
+    except Exception as error:  # The other architectures still get their rows.
+        return Row(WRONG, note=f"{type(error).__name__}: {error}")
+
+
+def table(rows: dict[str, Row]) -> str:
+    groups: dict[Row, list[str]] = defaultdict(list)
+    for name, row in rows.items():
+        groups[row].append(name)
+    order = [WRONG, "fused", "ops", "own", "not tried"]
+    lines = [
+        "| Architectures | Count | Path | Batches | Rollback | Reuse | Notes |",
+        "|---" * 7 + "|",
+    ]
+    for row in sorted(groups, key=lambda row: (order.index(row.path), -len(groups[row]), row)):
+        lines.append(f"| {', '.join(groups[row])} | {len(groups[row])} | {' | '.join(row)} |")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    names = sys.argv[1:] or tiny_models.architectures()
+    rows = {name: survey(name) for name in tqdm(names, disable=None)}
+    print(table(rows))
+    return int(any(WRONG in row for row in rows.values()))
 
 
 if __name__ == "__main__":

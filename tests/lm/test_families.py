@@ -89,6 +89,16 @@ def test_a_latent_is_stored_once(tiny):
     assert make_prompt_cache(model)[0].nbytes == 100 * 576 * 2
 
 
+@pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma2", "stablelm"])
+def test_short_calls_read_the_history_in_the_kernel(emulated, tiny, name):
+    model = tiny(name)
+    attach(model, max_bytes="1MB")
+    caches = fed(model, PROMPT[:5])
+    emulated.launches.clear()
+    mx.eval(logits(model, caches, [1]), logits(model, caches, [2, 3, 4]))
+    assert emulated.launches == ["attend"] * 4
+
+
 def test_the_temporaries_of_a_long_call_do_not_grow_by_head_with_the_history(tiny, monkeypatch):
     monkeypatch.setattr(latent, "_LARGEST_PIECE", 128)
     model = tiny("deepseek_v3", num_hidden_layers=1, num_attention_heads=16, kv_lora_rank=64)
