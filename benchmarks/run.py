@@ -2,9 +2,11 @@
 
 import argparse
 import dataclasses
+import faulthandler
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -43,7 +45,11 @@ def _run_suite(name: str, rows: Path) -> None:
         "mlx-lm": version("mlx-lm"),
     }
     found: dict[str, Any] = {"about": about, "rows": []}
-    for row in importlib.import_module(f"suite_{name}").run():
+    suite = importlib.import_module(f"suite_{name}")
+    faulthandler.register(signal.SIGTERM, chain=True)  # A suite that is stopped says where it was.
+    if not sys.stdin.readline():  # Its turn has come, unless the runner has gone.
+        return
+    for row in suite.run():
         found["rows"].append(dataclasses.asdict(row))
         rows.write_text(json.dumps(found))
         target = "" if row.target is None else f"target {row.target:.3g} {row.verdict}"
@@ -54,29 +60,40 @@ def _run_suite(name: str, rows: Path) -> None:
         )
 
 
-def _spawn(name: str, mode: str | None, limit: float, part: str = "0/1") -> dict[str, Any]:
-    environment = os.environ | {"KVCACHE_BENCH": mode or "", "KVCACHE_BENCH_PART": part}
-    output = subprocess.DEVNULL if mode == "warm" else None
-    start = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        rows = Path(folder, "rows.json")
-        command = [sys.executable, __file__, "--only", name, "--rows", str(rows)]
+class _Process:
+    """A suite's process, which does its imports at once and then waits for run()."""
+
+    def __init__(self, name: str, mode: str, part: str = "0/1") -> None:
+        self.name, self._folder = f"{name} {part}", tempfile.TemporaryDirectory()
+        self._rows = Path(self._folder.name, "rows.json")
+        self._process = subprocess.Popen(
+            [sys.executable, __file__, "--only", name, "--rows", str(self._rows)],
+            env=os.environ | {"KVCACHE_BENCH": mode, "KVCACHE_BENCH_PART": part},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL if mode == "warm" else None,
+        )
+
+    def run(self, limit: float) -> dict[str, Any]:
+        start, process = time.perf_counter(), self._process
         try:
-            done = subprocess.run(command, env=environment, stdout=output, timeout=limit)
-            failure = f"exit status {done.returncode}" if done.returncode else None
+            process.communicate(b"\n", limit)
+            failure = f"exit status {process.returncode}" if process.returncode else None
         except subprocess.TimeoutExpired:
+            process.terminate()
+            process.wait()
             failure = f"stopped after {limit:g} s"
-        found = json.loads(rows.read_text()) if rows.exists() else {"rows": []}
-    return found | {"failure": failure, "seconds": round(time.perf_counter() - start, 1)}
+        with self._folder:
+            found = json.loads(self._rows.read_text()) if self._rows.exists() else {"rows": []}
+        return found | {"failure": failure, "seconds": round(time.perf_counter() - start, 1)}
 
 
 def _warm(names: list[str], limit: float) -> None:
+    """On CUDA each kernel takes seconds to compile, and the compiler remembers it on disk."""
     counts = {name: WARMERS.get(name, 1) for name in names}
-    jobs = [(name, f"{i}/{n}") for name, n in counts.items() for i in range(n)]
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        ends = threads.map(lambda job: _spawn(job[0], "warm", limit, job[1]), jobs)
-        for (name, part), end in zip(jobs, ends, strict=True):
-            print(f"Warmed {name} {part}: {end['failure'] or end['seconds']}", flush=True)
+    jobs = [_Process(name, "warm", f"{i}/{n}") for name, n in counts.items() for i in range(n)]
+    with ThreadPoolExecutor(len(jobs) + 1) as threads:
+        for job, end in zip(jobs, threads.map(lambda job: job.run(limit), jobs), strict=True):
+            print(f"Warmed {job.name}: {end['failure'] or end['seconds']}", flush=True)
 
 
 def main() -> None:
@@ -95,11 +112,14 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
+    mode, waiting = "tiny" if args.tiny else "", {}
     if args.warm:
+        waiting = {name: _Process(name, mode) for name in args.only}
         _warm(args.only, args.warm)
     for name in tqdm(args.only, "Suites", disable=None):
         tqdm.write(f"\n{name:56} {'kvcache':>9} {'peer':>9}")
-        results[name] = _spawn(name, "tiny" if args.tiny else None, args.limit)
+        sys.stdout.flush()
+        results[name] = (waiting.get(name) or _Process(name, mode)).run(args.limit)
         path.write_text(json.dumps(results, indent=1))
     print(f"\nWrote {path}:", ", ".join(f"{n} {results[n]['seconds']} s" for n in args.only))
     if failed := [f"{n} ({results[n]['failure']})" for n in args.only if results[n]["failure"]]:
