@@ -28,6 +28,8 @@ SUITES = [
     "model",
     "pool",
     "first_use",
+    "disk",
+    "disk_counts",
 ]
 WARMERS = {"families": 7, "attention": 2}
 """Processes among which --warm divides the cases that a suite passes through harness.share()."""

@@ -28,7 +28,7 @@ from .pieces import SPAN, STATE, Trail
 IDLE_SECONDS = 30.0
 FILE_BYTES = 2**25
 """The most rows in one file, unless a single block has more."""
-RESCUE_BYTES = 2**27
+RESCUE_BYTES = 2 * FILE_BYTES
 """The most rows that wait outside the pool after their eviction. One checkpoint may wait too."""
 _MOST_JOBS = 1024
 

@@ -68,9 +68,9 @@ def state_bytes(specs: ArraySpecs) -> int:
 
 
 def _layers(
-    arenas: Arenas, kind: int, stretches: Sequence[Stretch]
+    arenas: Arenas, kind: int, stretches: Sequence[Stretch], inwards: bool = False
 ) -> Iterator[tuple[Allocation, list[tuple[Run, Run]]]]:
-    """For each layer of a kind, its arena, and each run there with its place in the file."""
+    """For each layer of a kind, its arena, and the moves from there to the file or back."""
     geometry, size = arenas.geometry, arenas.geometry.packings[kind].piece_tokens
     pages = arenas.blocks.pages[np.array([stretch.block for stretch in stretches])]
     pieces = [
@@ -82,6 +82,8 @@ def _layers(
         [(Run(0, records[piece], run.length, size), run) for piece, run in pieces]
         for records in geometry.first_records(kind, pages).T.tolist()
     ]
+    if inwards:
+        of_member = [[(packed, run) for run, packed in moves] for moves in of_member]
     for own, place in zip(arenas.layout.kind_of, geometry.places, strict=True):
         if own == kind:
             yield arenas.allocations[place.arena], of_member[place.member]
@@ -110,10 +112,16 @@ def state_out(arenas: Arenas, block: int, specs: ArraySpecs) -> Copy:
     return Copy(list(zip(shares, sizes, strict=True)), arenas.page_format)
 
 
-def rows_in(arenas: Arenas, kind: int, data: mx.array, stretches: Sequence[Stretch]) -> None:
-    spec, target = arenas.layout.kinds[kind], arenas.target
+def rows_in(
+    arenas: Arenas, kind: int, data: mx.array, stretches: Sequence[Stretch]
+) -> list[mx.array]:
+    """Returns the tickets to evaluate before the memory of `data` is written again."""
+    spec, target, tickets = arenas.layout.kinds[kind], arenas.target, []
     shape = arenas.layout.kind_of.count(kind), spec.heads, -1, spec.format.record_bytes
     layers = data.reshape(shape).view(spec.format.record_dtype)
-    for records, (arena, moves) in zip(layers, _layers(arenas, kind, stretches), strict=True):
-        backwards = [(packed, run) for run, packed in moves]
-        target.transfer(target.adopt(records), arena, backwards, spec.heads, spec.format)
+    moves = _layers(arenas, kind, stretches, inwards=True)
+    for records, (arena, own) in zip(layers, moves, strict=True):
+        source = target.adopt(records)
+        target.transfer(source, arena, own, spec.heads, spec.format)
+        tickets.append(source.ticket)
+    return tickets

@@ -214,8 +214,8 @@ class Folder:
         index = self.index()
         self._in_turns(index, names, lambda name: self._remove(index, name))
 
-    def strangers(self) -> list[str]:
+    def strangers(self, index: Index) -> list[str]:
         """What else lies in the tier's own folder."""
-        known = self.index().names()
+        known = index.names()
         own = os.path.basename(self._index_path)
         return [n for n in os.listdir(self.path) if n not in known and not n.startswith(own)]

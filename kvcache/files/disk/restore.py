@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ GRACE = 3.0
 """Seconds that reading may fall behind LEAST_SPEED."""
 LEAST_SPEED = 25e6
 """Bytes a second. Below this a Mac computes the rows about as quickly."""
-_FILES_IN_FLIGHT = 3
+_FILES_AHEAD = 3  # One more is on its way to the pool.
 
 
 @dataclass
@@ -40,6 +40,8 @@ class _Reading:
     buffer: mx.array
     head: "Future[Head]"
     checksums: "list[Future[int]]"
+    tickets: Sequence[mx.array] = ()
+    """Of the launches that read `buffer`."""
 
 
 class Restoration:
@@ -119,20 +121,23 @@ class Restoration:
                 began += time.monotonic() - waited_until  # That was not the disk's time.
 
     def _readings(self, folder: Folder, readers: Readers) -> Iterator[_Reading]:
-        """A buffer is used again once the caller asks for the next reading."""
+        """Each is started well before it is given, in the buffer of one that is done with."""
         rows = [self._n_bytes(read) for read in self._reads if read.kind != STATE]
-        started, spare = deque[_Reading](), list[mx.array]()
+        started, given = deque[_Reading](), deque[_Reading]()
         try:
             for read in self._reads:
                 if read.kind == STATE:
                     size = self._pool.blocks.size.item(self._state.chains[0].block(0))
                     buffer = mx.zeros((size, self._pool.arenas.geometry.page_bytes), mx.uint8)
+                elif len(given) > 1:
+                    mx.eval(given[0].tickets)
+                    buffer = given.popleft().buffer
                 else:
-                    buffer = spare.pop() if spare else mx.zeros((max(rows),), mx.uint8)
+                    buffer = mx.zeros((max(rows),), mx.uint8)
                 started.append(self._start(read, folder.file(read.entry.name), buffer, readers))
-                if len(started) == _FILES_IN_FLIGHT:
+                if len(started) == _FILES_AHEAD:
                     yield started[0]
-                    spare.append(started.popleft().buffer)
+                    given.append(started.popleft())
             yield from started
         finally:
             for reading in started:
@@ -176,10 +181,11 @@ class Restoration:
     def _copy_in(self, reading: _Reading, head: Head) -> None:
         read, arenas = reading.read, self._pool.arenas
 
-        def launch() -> list[mx.array]:
+        def launch() -> None:
             if read.kind == STATE:
                 block = self._state.chains[0].blocks
                 arenas.copy_in(block.item(), reading.buffer)
+                mx.eval([allocation.ticket for allocation in arenas.allocations])
                 specs = copies.specs_from_json(head.piece.arrays)
                 self._checkpoint = Checkpoint(self._offset, arenas.blocks.tags(block).item(), specs)
             else:
@@ -189,10 +195,10 @@ class Restoration:
                     for n in read.numbers
                     for at in [n * BLOCK_TOKENS]
                 ]
-                copies.rows_in(arenas, read.kind, reading.buffer[: head.n_bytes], stretches)
-            return [allocation.ticket for allocation in arenas.allocations]
+                data = reading.buffer[: head.n_bytes]
+                reading.tickets = copies.rows_in(arenas, read.kind, data, stretches)
 
-        mx.eval(self._change(launch))
+        self._change(launch)
 
     def publish(self) -> None:
         """Index as much as was verified. The blocks stay held until end()."""
