@@ -13,21 +13,22 @@ A piece is a whole block's tokens, or a half, a quarter and so on where that was
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..spec.layout import LayerSpec, Layout
-from ..spec.retention import BLOCK_TOKENS, Retention
+from ..spec.retention import BLOCK_TOKENS
 
 _PIECE_TOKENS = (16, 8, 4, 2, 1)
 _MOST_ARENAS_TRIED = 32
-# Shares of a block's pages that hold records. Packings this good are told apart by other merits.
-_DENSE_ENOUGH = {False: 0.97, True: 0.94}
+_TYPICAL_TOKENS = 16_384
+_DENSE_ENOUGH = 0.95  # Packings this good are told apart by other merits.
 MAX_RECORDS = 2**31 - 1
 """In one arena, since page tables number them in 32 bits."""
 
@@ -62,14 +63,28 @@ def _pack(spec: LayerSpec, n_layers: int, page_bytes: int) -> Packing | None:
     return min(packings, key=lambda packing: packing.n_pages, default=None)
 
 
-def _page_sizes(census: _Census, n_arenas: int) -> Iterator[int]:
+def _page_sizes(census: _Census, n_arenas: int, thorough: bool) -> Iterator[int]:
     """Sizes that some kind fills exactly, and one that every kind fits."""
-    sizes = [spec.token_bytes * BLOCK_TOKENS for spec, _ in census]
-    yield 2 * max(sizes)
+    yield 2 * BLOCK_TOKENS * max(spec.token_bytes for spec, _ in census)
     for spec, count in sorted(census, key=lambda pair: -pair[0].token_bytes * pair[1])[:4]:
         n_tokens = -(-count // n_arenas) * BLOCK_TOKENS
-        shares = {-(-n_tokens // n_pages) for n_pages in range(1, 9)}
-        yield from (spec.token_bytes * tokens for tokens in {*shares, *_PIECE_TOKENS})
+        shares = {-(-n_tokens // n_pages) for n_pages in range(1, 9)}.union(_PIECE_TOKENS)
+        for tokens in shares.union(range(1, 65)) if thorough else shares:
+            yield spec.token_bytes * tokens
+            if thorough:  # With room to align the first record.
+                yield spec.token_bytes * tokens + spec.format.record_bytes
+
+
+def _density(census: _Census, block_bytes: list[int]) -> float:
+    """The share of a typical context that is held by the bytes which would hold it unpadded."""
+    exact, taken = {True: 0.0, False: 0.0}, {True: 0.0, False: 0.0}
+    for (spec, count), n_bytes in zip(census, block_bytes, strict=True):
+        bounded, n_tokens = spec.retention.bounded, spec.retention.slots(_TYPICAL_TOKENS)
+        exact[bounded] += n_tokens * count * spec.token_bytes
+        taken[bounded] += n_tokens * n_bytes / BLOCK_TOKENS
+    if not exact[False]:
+        return exact[True] / taken[True]
+    return (exact[False] + exact[True] - taken[True]) / taken[False]
 
 
 @lru_cache(maxsize=64)
@@ -78,22 +93,19 @@ def _choose(census: _Census, least_arenas: int) -> tuple[int, int, list[Packing]
     most = max(count for _, count in census)
     counts = {most, *range(min(least_arenas, most), min(most, _MOST_ARENAS_TRIED))}
     options = []
-    for n_arenas in counts:
-        for page_bytes in set(_page_sizes(census, n_arenas)):
+    for thorough, n_arenas in product((False, True), sorted(counts)):
+        if thorough and any(merit[0] == _DENSE_ENOUGH for merit, _ in options):
+            break
+        for page_bytes in set(_page_sizes(census, n_arenas, thorough)):
             found = [_pack(spec, -(-count // n_arenas), page_bytes) for spec, count in census]
             if len(packings := list(filter(None, found))) < len(census):
                 continue
-            held: dict[Retention, int] = defaultdict(int)
-            taken: dict[Retention, int] = defaultdict(int)
-            for (spec, count), packing in zip(census, packings, strict=True):
-                held[spec.retention] += count * spec.token_bytes * BLOCK_TOKENS
-                taken[spec.retention] += packing.n_pages * page_bytes * n_arenas
-            density = min(held[r] / taken[r] / _DENSE_ENOUGH[r.bounded] for r in held)
+            density = _density(census, [p.n_pages * page_bytes * n_arenas for p in packings])
             piece = min(packing.piece_tokens for packing in packings)
             n_pages = sum(packing.n_pages for packing in packings)
             # More arenas make smaller buffers, and growth copies one at a time.
-            merit = min(density, 1), min(piece, 8), n_arenas, piece, -n_pages, -page_bytes
-            options.append((merit, (n_arenas, page_bytes, packings)))
+            merit = min(density, _DENSE_ENOUGH), min(piece, 8), n_arenas, piece, density, -n_pages
+            options.append(((*merit, -page_bytes), (n_arenas, page_bytes, packings)))
     return max(options, key=lambda option: option[0])[1]
 
 
