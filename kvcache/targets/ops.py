@@ -283,7 +283,8 @@ class OpsTarget(Target):
         if len(moves) == 1 and isinstance(record_format, Opaque):  # Maybe a whole arena.
             first, to = moves[0]
             piece = source.buffer[first.slot : first.slot + first.length]
-            if source is target:
+            # MLX turns an assignment to the whole into its right side, which holds the source.
+            if source is target or to.length == len(target.buffer):
                 piece = self.detach(piece)
             target.buffer[to.slot : to.slot + to.length] = piece
         elif any(run.pitch for run in old + new):
