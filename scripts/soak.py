@@ -49,7 +49,7 @@ class Soak:
         plain = KVCache(n_layers=1, n_kv_heads=1, head_dim=DIM, target="ops", **options)
         plain.append(0, bank, bank)
         self.keys, self.values = (np.array(x[0, 0].astype(mx.float32)) for x in plain.read(0))
-        self.pool = Pool(**SHAPE, **options, max_bytes="8 MiB")
+        self.pool = Pool(**SHAPE, **options, max_bytes="8 MiB", grow=True, checkpoints=True)
         caches = KVCache(**SHAPE, **options, capacity=LONGEST + 64, reserve=8), self.pool.open()[0]
         self.sequences: list[tuple[KVCache, list[int]]] = [(cache, []) for cache in caches]
         self.got: list[mx.array] = []
@@ -81,14 +81,33 @@ class Soak:
                 )
         self.n_operations += len(WINDOWS)
 
+    def state(self, tokens: list[int]) -> list[mx.array]:
+        return [self.bank[0, 0, mx.array(tokens)]]
+
+    def manage(self, cache: KVCache, tokens: list[int]) -> None:
+        """Calls on the pool that move its pages, while launches may be pending."""
+        choice = self.random.random()
+        if choice < 0.02:
+            self.pool.clear()
+        elif choice < 0.1:
+            self.pool.max_bytes = self.random.choice(["4 MiB", "6 MiB", "8 MiB"])
+        elif choice < 0.3:
+            self.pool.reserve(cache, self.random.choice([0, 60]))
+        elif tokens:
+            self.pool.checkpoint(cache, self.state(tokens))
+
     def act(self) -> None:
         which = self.random.randrange(2)
         cache, tokens = self.sequences[which]
         choice = self.random.random()
         if len(tokens) > LONGEST and which:
-            self.pool.release(cache, tokens)
+            self.pool.release(cache, tokens, checkpoint=self.state(tokens))
             cache, n_reused = self.pool.open(tokens[: self.random.randrange(LONGEST)])
             self.sequences[which] = cache, tokens[:n_reused]
+            if n_reused:
+                self.expect(cache.checkpoint[0], self.rows[tokens[:n_reused]])
+        elif which and choice > 0.9:
+            self.manage(cache, tokens)
         elif len(tokens) > LONGEST:
             cache.reset()
             tokens.clear()
@@ -136,7 +155,7 @@ def main(argv: list[str] | None = None) -> int:
             gc.collect()
             for stream in streams:
                 mx.synchronize(stream)
-            memory.append(mx.get_active_memory() - soak.sequences[0][0].nbytes)
+            memory.append(mx.get_active_memory() - soak.sequences[0][0].nbytes - soak.pool.nbytes)
             so_far = f"{soak.n_wrong} wrong rows, {max(memory) - memory[0]:,} bytes grown"
             print(f"{soak.n_operations:,} operations, {so_far}", file=sys.stderr)
     growth = max(memory) - memory[0]

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from ..errors import StepError
 from ..spec.layout import Layout
 from ..spec.origin import Origin
 from ..spec.positions import Ledger
@@ -104,7 +105,16 @@ class Store(ABC):
 
     def submit(self, outputs: Sequence[mx.array] = ()) -> None:
         """Schedule all pending work, since only this thread could evaluate it later."""
-        self.target.schedule([*outputs, *self.tickets()])
+        try:
+            self.target.schedule([*outputs, *self.tickets()])
+        except RuntimeError as error:
+            if "in current thread" not in str(error):
+                raise
+            raise StepError(
+                "Another thread left this cache in mid-step, and MLX lets only that thread finish "
+                "its writes. Call trim(0) there, or make a new cache. A step inside run_step() is "
+                "safe from this."
+            ) from None
 
     def plan(
         self,

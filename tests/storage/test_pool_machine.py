@@ -2,6 +2,7 @@
 
 import zlib
 from collections import Counter
+from contextlib import suppress
 from itertools import accumulate
 
 import mlx.core as mx
@@ -17,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from reference import visible
-from support import BF16, assert_same_bits, to_mlx
+from support import BF16, assert_counts_agree, assert_same_bits, to_mlx
 
 from kvcache import CacheOverflowError, Pool, RollbackError
 
@@ -38,9 +39,15 @@ def rows(tokens, layer, namespace):
     return np.tile(halves, 8).view(BF16)
 
 
+def state(tokens, namespace):
+    """A little more than a page."""
+    return [to_mlx(np.tile(rows(tokens, "state", namespace)[0, 0, -1], 40))]
+
+
 class Sequence:
     def __init__(self, cache, tokens, namespace, promised=0):
         self.cache, self.tokens, self.namespace, self.promised = cache, tokens, namespace, promised
+        self.stale = False  # Whether it holds tokens from before a clear().
 
 
 class PoolMachine(RuleBasedStateMachine):
@@ -48,20 +55,28 @@ class PoolMachine(RuleBasedStateMachine):
         windows=st.sampled_from([[None], [None, 20], [5, 5, None], [33], [8, 40]]),
         keep=st.sampled_from([0, 0, 3]),
         n_pages=st.sampled_from([12, 30, 200]),
+        grow=st.booleans(),
+        recurrent=st.sampled_from([False, False, True]),
     )
-    def build(self, windows, keep, n_pages):
+    def build(self, windows, keep, n_pages, grow, recurrent):
         self.windows, self.keep, self.roomy = windows, keep if any(windows) else 0, n_pages == 200
         shape = {"n_layers": len(windows), "n_kv_heads": 1, "head_dim": 16}
-        self.pool = Pool(**shape, window=windows, keep=self.keep, max_bytes=n_pages * 1024)
+        shape |= {"window": windows, "keep": self.keep, "grow": grow, "checkpoints": recurrent}
+        self.pool = Pool(**shape, max_bytes=n_pages * 1024)
+        self.recurrent, self.roomy = recurrent, self.roomy and not recurrent
         self.live, self.stored = [], [([], None)]
 
     def extend(self, sequence, new):
         tokens = sequence.tokens + new
+        sequence.stale &= bool(sequence.tokens or not new)
         try:
             for layer in range(len(self.windows)):
                 x = to_mlx(rows(tokens, layer, sequence.namespace)[:, :, len(sequence.tokens) :])
                 sequence.cache.append(layer, x, x)
             sequence.tokens = tokens
+            if self.recurrent and len(new) > 1:
+                at = len(tokens) - len(new) // 3
+                self.pool.checkpoint(sequence.cache, state(tokens[:at], sequence.namespace), at)
         except CacheOverflowError:
             assert layer == 0 and len(tokens) > sequence.promised
 
@@ -76,11 +91,15 @@ class PoolMachine(RuleBasedStateMachine):
         base, namespace = self.stored[pick % len(self.stored)]
         namespace = "other" if other and cut else namespace
         tokens = base[: max(len(base) - cut, 0)] + [t for t, n in runs for _ in range(n)]
+        foreseen = self.pool.lookup(tokens, reserve, namespace)
         try:
             cache, n_reused = self.pool.open(tokens, reserve, namespace)
         except CacheOverflowError:
-            assert reserve
+            assert reserve and not foreseen.fits
             return
+        assert n_reused == foreseen.n_reused or not foreseen.fits
+        if self.recurrent and n_reused:
+            assert_same_bits(cache.checkpoint[0], state(tokens[:n_reused], namespace)[0])
         best = max(
             next(
                 i
@@ -93,7 +112,7 @@ class PoolMachine(RuleBasedStateMachine):
         if (
             self.roomy
             and not self.pool.stats()["evictions"]
-            and self.pool.stats()["free_bytes"] > 2**16
+            and self.pool.stats()["free_bytes"] + self.pool.max_bytes - self.pool.nbytes > 2**16
         ):
             assert n_reused == best
         self.live.append(
@@ -114,6 +133,7 @@ class PoolMachine(RuleBasedStateMachine):
         old = self.live[pick % len(self.live)]
         try:
             self.live.append(Sequence(old.cache.fork(), old.tokens, old.namespace))
+            self.live[-1].stale = old.stale
         except CacheOverflowError:
             assert any(sequence.promised for sequence in self.live)
 
@@ -136,8 +156,34 @@ class PoolMachine(RuleBasedStateMachine):
     def finish(self, pick, publish):
         sequence = self.live.pop(pick % len(self.live))
         if publish:
-            self.pool.release(sequence.cache, sequence.tokens)
-            self.stored.append((sequence.tokens, sequence.namespace))
+            tokens, namespace = sequence.tokens, sequence.namespace
+            last = state(tokens, namespace) if self.recurrent and tokens else None
+            self.pool.release(sequence.cache, tokens, checkpoint=last, shared=pick % 5 == 0)
+            if not sequence.stale:
+                self.stored.append((tokens, namespace))
+
+    @ANY_LIVE
+    @rule(pick=PICK, n=st.sampled_from([0, 20, 100]))
+    def reserve(self, pick, n):
+        sequence = self.live[pick % len(self.live)]
+        with suppress(CacheOverflowError):
+            self.pool.reserve(sequence.cache, n)
+            sequence.promised = n and len(sequence.tokens) + n
+
+    @precondition(lambda self: len(self.stored) > 1)
+    @rule(names=st.sampled_from([(), (None,), ("other",)]))
+    def clear(self, names):
+        self.pool.clear(*names)
+        kept = [pair for pair in self.stored if names and pair[1] not in names]
+        self.stored = [([], None), *kept]
+        for sequence in self.live:
+            sequence.stale |= not names or sequence.namespace in names
+
+    @precondition(lambda self: len(self.stored) > 1)
+    @rule(n_pages=st.sampled_from([12, 30, 60]))
+    def change_the_budget(self, n_pages):
+        with suppress(CacheOverflowError):
+            self.pool.max_bytes, self.roomy = n_pages * 1024, False
 
     def check(self, sequence):
         assert sequence.cache.offsets == [len(sequence.tokens)]
@@ -159,6 +205,8 @@ class PoolMachine(RuleBasedStateMachine):
         assert {block: n for block, n in enumerate(blocks.ref_count.tolist()) if n} == references
         assert blocks.live_pages == sum(blocks.size[block] for block in references)
         assert stats["live_bytes"] + stats["cached_bytes"] + stats["free_bytes"] == self.pool.nbytes
+        assert self.pool.nbytes <= self.pool.max_bytes
+        assert_counts_agree(self.pool)
 
     def teardown(self):
         if hasattr(self, "pool"):
