@@ -92,7 +92,7 @@ def _choose(census: _Census, least_arenas: int) -> tuple[int, int, list[Packing]
     """The number of arenas, the bytes of a page in each, and every kind's packing."""
     most = max(count for _, count in census)
     counts = {most, *range(min(least_arenas, most), min(most, _MOST_ARENAS_TRIED))}
-    options = []
+    options: list[tuple[tuple[float, ...], tuple[int, int, list[Packing]]]] = []
     for thorough, n_arenas in product((False, True), sorted(counts)):
         if thorough and any(merit[0] == _DENSE_ENOUGH for merit, _ in options):
             break
