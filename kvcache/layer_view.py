@@ -1,24 +1,13 @@
 """One layer of a KVCache, for an engine whose model holds a cache object per layer."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import mlx.core as mx
 
-from .spec.positions import Ledger
+from .cache_state import CacheState
 from .step.call import cast
-from .step.planner import Planner
-from .storage.store import Store
 
 Lengths = int | Sequence[int] | mx.array | None
-
-
-class _Parts(Protocol):
-    _ledger: Ledger
-    _planner: Planner
-
-    @property
-    def _store(self) -> Store: ...
 
 
 class LayerView:
@@ -26,7 +15,7 @@ class LayerView:
 
     __slots__ = ("_cache", "_layer", "head_dim", "keep", "n_kv_heads", "value_dim", "window")
 
-    def __init__(self, cache: _Parts, layer: int) -> None:
+    def __init__(self, cache: CacheState, layer: int) -> None:
         self._cache, self._layer = cache, layer
         spec = cache._store.layout.layers[layer]
         self.n_kv_heads = spec.heads

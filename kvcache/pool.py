@@ -214,7 +214,7 @@ class Pool:
         """Say where a row's latest prompt ends, if open() was not given it."""
         store = self._own(cache)
         own = store.rows[index("row", row, len(store.rows))]
-        own.landmarks = own.landmarks._replace(prompt_end=integer("offset", offset, 0))
+        own.landmarks = own.landmarks.with_prompt_end(integer("offset", offset, 0))
 
     def checkpoint_offsets(self, cache: KVCache, n_tokens: int, row: int = 0) -> list[int]:
         """The offsets within a row's next `n_tokens` at which a checkpoint() is worth taking."""

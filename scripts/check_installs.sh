@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Install from a wheel, an sdist and a git URL, each in a clean environment outside the checkout.
-# The git URL gives the last commit. Then run the core tests on the oldest MLX that is allowed.
+# The git URL gives the last commit. Then run the main tests on the oldest MLX and mlx-lm that are
+# allowed. The whole suite runs on the newest, which is what a plain install takes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -20,7 +21,7 @@ for source in "$wheel" "$PWD"/dist/*.tar.gz "git+file://$root"; do
   rm -rf env
   $uv venv -q --python tools/bin/python env
   $uv pip install -q --python env "kvcache @ $source"
-  env/bin/python -m kvcache check
+  env/bin/kvcache check
   env/bin/python - <<'PYTHON'
 import importlib.util
 from pathlib import Path
@@ -38,9 +39,13 @@ PYTHON
   env/bin/python "$root/scripts/run_snippets.py" "$root/README.md"
 done
 
-oldest=$(sed -n 's/.*"mlx>=\([0-9.]*\),.*/\1/p' "$root/pyproject.toml")
-echo "== MLX $oldest"
-$uv pip install -q --python env "kvcache[test] @ $wheel" "mlx==$oldest"
+oldest=$(env/bin/python -c '
+from kvcache.spec.versions import TESTED
+print(*(f"{name}=={versions[0]}" for name, versions in TESTED.items()))')
+echo "== $oldest"
+# shellcheck disable=SC2086
+$uv pip install -q --python env "kvcache[test] @ $wheel" $oldest
 cd "$root"
 "$scratch/env/bin/python" -m pytest -q -n auto -m "not real_model" \
-  tests/test_{cache,attention,quantized,files,memory,targets,uploads,pool,lm,lm_prompts}.py
+  tests/{core/test_cache,step/test_attention,files/test_files,targets/test_targets}.py \
+  tests/storage/test_{memory,pool}.py tests/lm/test_{lm,lm_prompts,families}.py tests/lm/server

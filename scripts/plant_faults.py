@@ -1,5 +1,9 @@
-"""Plant faults, one at a time, in a copy of the project, and see that the tests catch each."""
+"""Plant faults, one at a time, in a copy of the core, and see that the tests catch each.
 
+Arguments pick the faults whose file or test has one of them in its name.
+"""
+
+import os
 import shutil
 import subprocess
 import sys
@@ -8,54 +12,31 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 
-# File, right text, wrong text, and the test file that should notice.
+# File in kvcache/, right text, wrong text, and the test file that should notice.
 FAULTS = [
-    ("metal_src/placement.h", "slot - (slots - keep)", "slot - slots", "state_machine"),
-    ("metal_src/append.metal", "fields[kv::COUNT] || skipped", "fields[kv::COUNT]", "cache"),
-    ("metal_src/attend.metal", "position - seen >= span", "position - seen > span", "attention"),
-    ("metal_src/history.h", "min(token, history.end - 1)", "token", "attention"),
-    ("metal_src/merge.metal", "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "attention"),
-    ("metal_src/gather.metal", "token < plan[kv::KEEP]", "token < 0", "attention"),
-    ("metal_src/quantize.h", "+ 0xffffu) >> 16", "+ 0x8000u) >> 16", "quantized"),
-    ("metal_src/upload.metal", "? c11_strides[axis]", "? c1_strides[axis]", "uploads"),
-    (
-        "kvcache/targets/launcher.py",
-        "storage.ticket = outputs.pop(0)",
-        "outputs.pop(0)",
-        "cache",
-    ),
-    (
-        "kvcache/spec/positions.py",
-        "max(self.rollback, MAX_FUSED_QUERIES)",
-        "self.rollback",
-        "attention",
-    ),
-    ("kvcache/spec/positions.py", "keep < target < floor", "keep < target < floor - 1", "cache"),
-    ("kvcache/storage/blocks.py", " or self.claims.item(block) > 0", "", "pool_machine"),
-    ("kvcache/storage/chain.py", "self.allocator.unpin(_real(passed))", "pass", "pool"),
-    ("kvcache/storage/chain.py", "first_pinned = stem.length", "pass", "pool_machine"),
-    (
-        "kvcache/storage/chain.py",
-        "other.borrowed = self.borrowed =",
-        "other.borrowed =",
-        "pool_machine",
-    ),
-    (
-        "kvcache/storage/contiguous.py",
-        "is None else retention.slack",
-        "is None else 64",
-        "attention",
-    ),
-    (
-        "kvcache/storage/prefixes.py",
-        "first // _WIDTH + shared",
-        "first // _WIDTH + PAGE_TOKENS",
-        "pool",
-    ),
+    ("targets/launcher.py", "storage.ticket = outputs.pop(0)", "outputs.pop(0)", "core/test_cache"),
+    ("spec/positions.py", "keep < target < floor", "keep < target < floor - 1", "core/test_cache"),
+    ("spec/retention.py", "return count > self.slack", "return count > 64", "step/test_attention"),
+    ("spec/recurrence.py", "0) + STRIDE", "0) + 4 * STRIDE", "storage/test_checkpoints"),
+    ("spec/device.py", '"max_recommended_working_set_size", ', "", "storage/test_budget"),
+    ("cache.py", "= REWINDING, None", "= None, None", "core/test_interrupts"),
+    ("storage/shared.py", "if unsound:", "if False:", "core/test_interrupts"),
+    ("storage/shared.py", "origin.epoch < max", "origin.epoch + 9 < max", "storage/test_origins"),
+    ("storage/blocks.py", " or self.claims.item(block) > 0", "", "storage/test_pool_machine"),
+    ("storage/chain.py", "self.allocator.unrefer(real(left))", "pass", "storage/test_pool"),
+    ("storage/tree.py", "WIDTH + shared\n", "WIDTH + BLOCK_TOKENS\n", "storage/test_pool"),
+    ("storage/arenas.py", "self.copy_pages(moves)", "pass", "storage/test_budget"),
+    ("storage/geometry.py", "ENOUGH = 0.95", "ENOUGH = 0.5", "storage/test_budget"),
+    ("storage/worth.py", "[: Worth.NEEDED]", "[Worth.NEEDED :: -1]", "storage/test_eviction"),
+    ("storage/worth.py", "_PATIENCE = 16", "_PATIENCE = 1", "storage/test_eviction"),
+    ("storage/conversations.py", "index.supersede(node, worth)", "pass", "storage/test_eviction"),
+    ("storage/conversations.py", "ending.opening - NEAR <=", "0 <=", "storage/test_eviction"),
+    ("storage/eviction.py", "TURN if index.rewrites", "TURN if False", "storage/test_eviction"),
 ]
 
 
 def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
+    name = f"kvcache/{name}"
     with tempfile.TemporaryDirectory() as folder:
         for part in ("kvcache", "metal_src", "tests", "scripts"):
             shutil.copytree(ROOT / part, Path(folder, part))
@@ -66,8 +47,9 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
         if text.count(right) != 1:
             sys.exit(f"{name} has {text.count(right)} copies of {right!r}. Update this script.")
         Path(folder, name).write_text(text.replace(right, wrong))
-        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/test_{tests}.py"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{tests}.py"]
+        environment = os.environ | {"PYTHONPATH": folder}
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     caught = done.returncode == 1 or done.returncode < 0  # a failed test, or a guard page
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     print(f"{'caught' if caught else 'MISSED'}  {name}: {right}\n        {''.join(failed)[:110]}")
@@ -75,6 +57,7 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
 
 
 if __name__ == "__main__":
-    results = [is_caught(*fault) for fault in FAULTS]
+    picked = [f for f in FAULTS if any(word in f[0] + f[3] for word in sys.argv[1:] or [""])]
+    results = [is_caught(*fault) for fault in picked]
     print(f"{sum(results)} of {len(results)} caught")
     sys.exit(not all(results))

@@ -39,6 +39,10 @@ class Landmarks(NamedTuple):
     common: tuple[int, ...] = ()
     """Where other conversations part from this one."""
 
+    def with_prompt_end(self, offset: int) -> "Landmarks":
+        opening, turn = self.opening or offset, self.turn or offset
+        return self._replace(prompt_end=offset, opening=opening, turn=turn)
+
     def checkpoints_wanted(self, start: int, stop: int) -> list[int]:
         return recurrence.wanted(
             start, stop, self.reused, (self.branch, *self.common), self.prompt_end
