@@ -28,6 +28,7 @@ SUITES = [
     "model",
     "pool",
     "first_use",
+    "server",
     "disk",
     "disk_counts",
 ]

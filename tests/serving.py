@@ -1,63 +1,105 @@
-"""Start `python -m kvcache serve` on a free local port, with a tiny model or any other."""
+"""Servers on a free loopback port: in a thread of this process, or as the real command."""
 
+import argparse
 import contextlib
-import json
-import socket
-import subprocess
-import sys
+import random
+import threading
 import time
-from pathlib import Path
+from unittest import mock
 
-import mlx.core as mx
-import openai
-import tiny_models
-from mlx.utils import tree_flatten
-from tokenizers import Tokenizer, models, pre_tokenizers
+from local_server import HOST, Client, server_process
 
-ROOT = Path(__file__).parent.parent
+from kvcache.cli import options
+from kvcache.lm.server.job import Gone
+from kvcache.lm.server.serving import Server
 
 
-def save_tiny_model(folder, name="gemma3_text", seed=0):
-    """Its words are w0 to w95, and it never stops by itself."""
-    folder.mkdir(exist_ok=True)
-    weights = dict(tree_flatten(tiny_models.build(name, seed).parameters()))
-    mx.save_safetensors(str(folder / "model.safetensors"), weights)
-    config = tiny_models.config(name, max_position_embeddings=100_000)
-    (folder / "config.json").write_text(json.dumps(config))
-    words = {f"w{i}": i for i in range(tiny_models.VOCABULARY)} | {"<end>": tiny_models.VOCABULARY}
-    tokenizer = Tokenizer(models.WordLevel(words, "w0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": "<end>",
-        "chat_template": "{% for m in messages %}w1 {{ m.content }} {% endfor %}w1",
-    }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return folder
+def tokens(n, seed=0):
+    """Different seeds differ from the first token on."""
+    return [2 + seed % 90, *random.Random(seed).choices(range(2, 92), k=n - 1)]
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "waited for 30 s"
+        time.sleep(0.005)
+
+
+class Served(Client):
+    def __init__(self, server):
+        super().__init__(server.port)
+        self.server = server
+
+    @contextlib.contextmanager
+    def held(self):
+        """Stops the scheduler between two rounds, so that a test decides what arrives together."""
+        scheduler, stopped, go = self.server._scheduler, threading.Event(), threading.Event()
+        take = scheduler._take_messages
+
+        def wait(idle):
+            stopped.set()
+            go.wait()
+            return take(False)
+
+        with mock.patch.object(scheduler, "_take_messages", wait):
+            self.server.inbox.put(Gone("nobody"))
+            assert stopped.wait(60)
+            try:
+                yield
+            finally:
+                go.set()
+
+    def together(self, *requests):
+        """Starts each (prompt, max_tokens, options), in order, before the scheduler sees any."""
+        inbox, connections = self.server.inbox, []
+        with self.held():
+            for prompt, max_tokens, more in requests:
+                loaded = self.server._models.loaded.key.model
+                # A request for the loaded model sends its job, and then that it is ready.
+                size = inbox.qsize() + (2 if more.get("model", loaded) == loaded else 1)
+                connections.append(self.start(prompt, max_tokens, **more))
+                until(lambda size=size: inbox.qsize() >= size)
+        return connections
+
+    def pool_bytes(self):
+        return sum(pool.nbytes for pool in self.server._models.budget.pools())
+
+
+@contextlib.contextmanager
+def served(model, *flags):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    options.add_attach_flags(parser)
+    address = ["--host", HOST, "--port", "0"]
+    args, rest = parser.parse_known_args([*map(str, ["--model", model, *address, *flags])])
+    started = Server(options.attach_options(args), rest)
+    thread = threading.Thread(target=started.run, daemon=True)
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        thread.start()
+        try:
+            until(lambda: started.healthy or not thread.is_alive())
+            assert started.healthy
+            yield Served(started)
+            assert thread.is_alive(), "the scheduler died"
+        finally:
+            started.stop()
+            thread.join(60)
 
 
 @contextlib.contextmanager
 def server(model, *flags):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    command = [sys.executable, "-m", "kvcache", "serve", "--model", str(model), *address, *flags]
-    process = subprocess.Popen(command, cwd=ROOT)
-    try:
-        for _ in range(600):
-            assert process.poll() is None, "the server exited"
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                break
-            time.sleep(0.1)
-        url, direct = f"http://127.0.0.1:{port}/v1", openai.DefaultHttpxClient(trust_env=False)
-        yield openai.OpenAI(
-            base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct
-        )
-    finally:
-        process.kill()
-        process.wait()
+    """The command, with OpenAI's own client."""
+    with server_process("--model", model, *flags) as (client, _):
+        yield openai_client(client)
+
+
+def openai_client(client):
+    import openai
+
+    url, direct = f"http://{HOST}:{client.port}/v1", openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct
+    )
 
 
 def chat(client, text, max_tokens=8, **options):

@@ -1,10 +1,10 @@
-"""`kvcache serve`: mlx-lm's server with kvcache attached."""
+"""`kvcache serve`: a server for agents, with the routes and flags of mlx-lm's."""
 
 import argparse
 
 from . import options
 
-HELP = "start mlx-lm's server with kvcache attached; it also takes that server's options"
+HELP = "serve a model over HTTP; this also takes the options of mlx-lm's server"
 FORWARDS = True
 
 
@@ -13,6 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
+    from ..lm import private
+
+    private.check_server()  # before the imports that would fail
     from ..lm.server.serving import serve
 
     serve(options.attach_options(args), rest)

@@ -19,12 +19,18 @@ from ..errors import KVCacheError
 from ..spec.versions import TESTED
 
 SERVER_NEEDS = {
-    "mlx_lm.generate": ["make_stop_sequences", "make_text_state_machine", "StopSequences.matcher"],
+    "mlx_lm.generate": [
+        "make_stop_sequences",
+        "make_text_state_machine",
+        "maybe_quantize_kv_cache",
+        "StopSequences.matcher",
+    ],
     "mlx_lm.models.cache": ["PromptTrie.search", "PromptTrie.get"],
     "mlx_lm.utils": ["_download"],
     "mlx_lm.server": [
         "APIHandler._set_completion_headers",
         "APIHandler.handle_completion",
+        "APIHandler.validate_model_parameters",
         "GenerationContext",
         "ModelProvider.load",
         "ModelProvider.reset",

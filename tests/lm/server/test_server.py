@@ -1,111 +1,198 @@
-"""`python -m kvcache serve`, over HTTP."""
+"""What the server answers, and what it reuses."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import mlx.core as mx
 import mlx_lm
 import pytest
+from local_server import finish, text_of
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
+from serving import chat, openai_client, served, tokens
 
-openai = pytest.importorskip("openai")
-from serving import chat, save_tiny_model, server  # noqa: E402
-
-
-def words(n, step=7):
-    return " ".join(f"w{(step * i + 2) % 90}" for i in range(n))
+KINDS = {"dense": "llama", "sliding": "gemma3_text", "hybrid": "qwen3_5", "recurrent": "mamba"}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("model"))
-
-
-def stock_reply(folder, text, max_tokens=8):
+def stock_tokens(folder, prompt, n, seed=0, penalty=None, **sampling):
     model, tokenizer = mlx_lm.load(str(folder))
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}])
-    return mlx_lm.generate(model, tokenizer, prompt, max_tokens=max_tokens).split()
+    mx.random.seed(seed)
+    options = {
+        "sampler": make_sampler(**sampling),
+        "logits_processors": make_logits_processors(repetition_penalty=penalty),
+    }
+    return [r.token for r in mlx_lm.stream_generate(model, tokenizer, prompt, n, **options)]
 
 
-def reply(response):
-    return response.choices[0].message.content.split()
+@pytest.fixture(scope="module", params=["pooled", "contiguous"])
+def sliding(request, saved):
+    flags = ["--reserve", 32] if request.param == "contiguous" else []
+    with served(saved("gemma3_text"), "--capacity", 200, *flags) as client:
+        yield client, saved("gemma3_text")
 
 
-def reused(response):
-    return response.usage.prompt_tokens_details.cached_tokens
+def test_openais_client_gets_the_stock_replies_in_concurrent_streams(sliding):
+    pytest.importorskip("openai")
+    client, folder = openai_client(sliding[0]), sliding[1]
+
+    def streamed(prompt):
+        chunks = chat(client, text_of(prompt), 12, stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    prompts = [tokens(n, seed) for n, seed in ((3, 1), (40, 2), (17, 3), (25, 4), (25, 4))]
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        replies = list(threads.map(streamed, prompts))
+    assert replies == [text_of(stock_tokens(folder, [1, *p, 1], 12)) for p in prompts]
 
 
-@pytest.fixture(scope="module", params=[[], ["--max-bytes", "2MB"]], ids=["contiguous", "pooled"])
-def client(request, folder):
-    with server(folder, "--capacity", "400", *request.param) as started:
-        yield started
+def test_reuse_is_reported_and_changes_no_reply(sliding, check):
+    (client, folder), prompt = sliding, tokens(60, 11)
+    asked = [(prompt, {}), (prompt, {}), (prompt, {"seed": 1}), ([*prompt, 95], {})]
+    replies = [check(folder, p, client.ask(p, logprobs=True, **more)) for p, more in asked]
+    assert [reply.reused for reply in replies] == [0, 59, 59, 60]
 
 
-def test_streaming_and_concurrent_chats_give_the_stock_replies(client, folder):
-    def streamed(text):
-        chunks = chat(client, text, 12, stream=True)
-        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks).split()
-
-    texts = [words(n, step) for n, step in ((3, 1), (40, 2), (17, 3), (25, 4), (25, 4))]
-    with ThreadPoolExecutor(len(texts)) as threads:
-        assert list(threads.map(streamed, texts)) == [stock_reply(folder, t, 12) for t in texts]
+def test_a_salt_keeps_tenants_apart(sliding):
+    client, prompt = sliding[0], tokens(50, 12)
+    salts = ["a", "b", None, "a", "b"]
+    assert [client.ask(prompt, cache_salt=s).reused for s in salts] == [0, 0, 0, 49, 49]
+    both = client.together(*[(tokens(50, 13), 2, {"cache_salt": salt}) for salt in "aab"])
+    assert [finish(each).reused for each in both] == [0, 49, 0]
 
 
-def test_reuse_is_reported_and_changes_no_reply(client, folder):
-    text = words(60, 11)
-    responses = [chat(client, text), chat(client, text), chat(client, text, seed=1)]
-    assert reused(responses[0]) <= 2 and [reused(r) for r in responses[1:]] == [61, 61]
-    assert [reply(r) for r in responses] == [stock_reply(folder, text)] * 3
-    edited = chat(client, f"{text} w5")
-    assert reused(edited) == 61 and reply(edited) == stock_reply(folder, f"{text} w5")
+def test_sampling_is_mlx_lms_whatever_else_runs(sliding):
+    (client, folder), prompt = sliding, tokens(20, 14)
+    hot = {"temperature": 1.5, "top_k": 40}
+    asked = [hot | {"seed": 7}, hot, hot, {"repetition_penalty": 1.6}, {}, hot | {"seed": 8}]
+    got = [finish(c).tokens for c in client.together(*[(prompt, 12, more) for more in asked])]
+    assert got[0] == stock_tokens(folder, prompt, 12, 7, temp=1.5, top_k=40)
+    assert got[5] == stock_tokens(folder, prompt, 12, 8, temp=1.5, top_k=40)
+    assert got[3] == stock_tokens(folder, prompt, 12, penalty=1.6)
+    assert got[4] == stock_tokens(folder, prompt, 12)
+    assert len({*map(tuple, got)}) == 6
 
 
-def test_a_dropped_connection_harms_nobody(client, folder):
-    stream = chat(client, words(5), 300, stream=True)
-    next(iter(stream))
-    stream.close()
-    assert reply(chat(client, words(9))) == stock_reply(folder, words(9))
+def test_stop_words_and_top_logprobs(sliding):
+    client, prompt = sliding[0], tokens(20, 15)
+    options = {"temperature": 2, "seed": 3}
+    whole = client.ask(prompt, 12, **options).tokens
+    stopped = client.ask(prompt, 12, stop=text_of(whole[5:6]), **options)
+    assert stopped.tokens == whole[: whole.index(whole[5])]
+    assert stopped.body["choices"][0]["finish_reason"] == "stop"
+    best = client.ask(prompt, 3, top_logprobs=4)
+    shown = best.body["choices"][0]["logprobs"]["content"]
+    assert [(x["token"], len(x["top_logprobs"])) for x in shown] == [
+        (f"w{token}", 4) for token in best.tokens
+    ]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_overflow_fails_one_request_while_the_rest_go_on(client, folder, stream):
-    def overflowing(n_words, **options):
-        with pytest.raises(openai.APIError, match="capacity of 400"):
-            list(chat(client, words(n_words), 100, stream=stream, **options))
-
-    with ThreadPoolExecutor(3) as threads:
-        healthy = threads.submit(chat, client, words(6, 13), 150)
-        for failing in [threads.submit(overflowing, n) for n in (390, 500)]:
-            failing.result()
-        assert reply(healthy.result()) == stock_reply(folder, words(6, 13), 150)
-    with pytest.raises(openai.APIError, match="400"):
-        list(chat(client, words(390), 100, stream=stream, seed=1))
-    assert len(reply(chat(client, words(4)))) == 8
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"seed": 1}], ids=str)
+def test_passing_the_capacity_fails_one_request_while_the_rest_go_on(sliding, check, more):
+    (client, folder), prompt = sliding, tokens(6, 16)
+    healthy, failing = client.together((prompt, 30, {}), (tokens(190, 17), 100, more))
+    for reply in (finish(failing), client.ask(tokens(200, 18), **more)):
+        assert "capacity of 200" in reply.error
+        assert reply.body["error"]["code"] == "context_length_exceeded"
+    assert reply.status == 400
+    check(folder, prompt, finish(healthy), 30)
+    check(folder, tokens(190, 17), client.ask(tokens(190, 17), 11, **more), 11)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "lfm2"])
-def test_requests_wait_for_room_unless_they_can_never_fit(tmp_path, name):
-    model = save_tiny_model(tmp_path, name)
-    # Room for one of these requests at a time.
-    size = {"gemma3_text": "200KB", "lfm2": "80KB"}[name]
-    with server(model, "--max-bytes", size) as client, ThreadPoolExecutor(4) as threads:
-        texts = [words(80, step) for step in (1, 2, 3, 4)]
-        replies = threads.map(lambda text: reply(chat(client, text, 30)), texts)
-        with pytest.raises(openai.BadRequestError, match=r"can never fit.*lower max_tokens"):
-            chat(client, words(3), 5000)
-        assert list(replies) == [stock_reply(model, text, 30) for text in texts]
+@pytest.mark.parametrize("kind", KINDS)
+def test_cold_requests_that_arrive_together_compute_their_common_start_once(saved, check, kind):
+    folder, system = saved(KINDS[kind]), tokens(150)
+    prompts = [system + tokens(5 + i, i) for i in range(4)]
+    with served(folder, "--prefill-step-size", 64) as client:
+        started = client.together(*[(p, 8, {"logprobs": True}) for p in prompts])
+        replies = [check(folder, p, finish(c)) for p, c in zip(prompts, started, strict=True)]
+        assert [reply.reused for reply in replies] == [0, 150, 150, 150]
+        assert client.at_rest()["prefilled_tokens_total"] == 150 + 5 + 6 + 7 + 8
 
 
-def test_kv_bits_keeps_batching(folder):
-    with server(folder, "--kv-bits", "8") as client:
-        long = chat(client, words(5), 50_000, stream=True)
-        next(iter(long))
-        # Served one at a time, this would wait for all of those tokens.
-        assert len(reply(chat(client, words(20), timeout=60))) == 8
-        long.close()
+def test_a_request_reuses_the_prompt_of_one_that_is_still_decoding(saved, check):
+    folder, prompt = saved(), tokens(80)
+    with served(folder) as client:
+        endless = client.together(*[(p, 90_000, {"stream": True}) for p in (prompt, [3, 4])])
+        responses = [connection.getresponse() for connection in endless]
+        assert responses[0].readline()
+        assert check(folder, [*prompt[:70], 95, 3], client.ask([*prompt[:70], 95, 3])).reused == 70
 
 
-def test_a_draft_model(folder, tmp_path):
-    draft = save_tiny_model(tmp_path, seed=1)
-    with server(folder, "--draft-model", str(draft)) as client:
-        for _ in range(2):
-            response = chat(client, words(30), 10)
-            assert reply(response) == stock_reply(folder, words(30), 10)
-        assert reused(response) > 0
+@pytest.mark.parametrize("more", [{}, {"seed": 5}], ids=["batched", "seeded"])
+@pytest.mark.parametrize("flags", [[], ["--kv-bits", 8]], ids=["plain", "8 bits"])
+def test_a_hybrid_keeps_the_bounds_on_what_is_recomputed(saved, check, more, flags):
+    folder = saved("qwen3_5", head_dim=32, num_hidden_layers=4)
+    with served(folder, *flags) as client:
+
+        def recomputed(prompt, n_unchanged):
+            reply = client.ask(prompt, **more)
+            if not flags:
+                check(folder, prompt, reply)
+            return n_unchanged - reply.reused
+
+        first = tokens(600)
+        turn = first + client.ask(first, **more).tokens
+        assert recomputed(turn + tokens(10, 1), len(turn)) <= 16
+        assert recomputed(first, 600) <= 16
+        assert recomputed([*first[:500], 93, 3], 500) <= 100 + 256
+        assert recomputed([*first[:500], 94, 3], 500) <= 16
+
+
+def test_six_agents_take_turns_on_a_hybrid(saved, check):
+    folder, histories = saved("lfm2"), [tokens(40, agent) for agent in range(6)]
+    with served(folder, "--max-bytes", "8MB") as client:
+        for turn in range(3):
+            for agent, history in enumerate(histories):
+                reply = check(
+                    folder, history, client.ask(history, **({"seed": 1} if agent else {}))
+                )
+                assert reply.reused == (len(history) - 4 if turn else 0)
+                history += reply.tokens + tokens(3, turn)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "qwen3_5", "gemma4_text"])
+def test_a_draft_changes_no_reply(saved, check, name):
+    """The first draft is always right. The other is mostly wrong, and has a context of 24."""
+    folder, prompt = saved(name), tokens(30)
+    short = str(saved("lfm2", 1, max_position_embeddings=24))
+    hot = {"temperature": 1, "seed": 4, "repetition_penalty": 1.3}
+    with served(folder, "--draft-model", folder, "--max-bytes", "4MB") as client:
+        store = client.server._models.loaded.stores[0]
+        with mock.patch.object(store, "forward", wraps=store.forward) as forward:
+            check(folder, prompt, client.ask(prompt, 17, logprobs=True), 17)
+        assert [call.args[0].size for call in forward.call_args_list] == [30, 4, 4, 4, 4]
+        forward.reset_mock()
+        sampled = stock_tokens(folder, prompt, 12, 4, penalty=1.3, temp=1)
+        for more in ({}, {"draft_model": short, "num_draft_tokens": 40}):
+            assert client.ask(prompt, 12, **hot, **more).tokens == sampled
+            assert check(folder, prompt, client.ask(prompt, logprobs=True, **more)).reused >= 14
+
+
+def test_the_log_and_the_metrics_say_what_was_reused_and_why_no_more(saved, caplog):
+    with served(saved(), "--max-bytes", 400 * 1024) as client:
+        first = tokens(200)
+        edited = [*first[:120], 95, *first[121:]]
+        for prompt in (first, first, first + [94] * 20, edited, tokens(330, 1), first):
+            client.ask(prompt, 1)
+        now = client.at_rest()
+    lines = [m.partition(": ")[2] for m in caplog.messages if m.startswith("cmpl-")]
+    assert lines[:4] == [
+        "reused 0 of 200 tokens; nothing stored starts this way",
+        "reused 199 of 200 tokens; the last one is always computed",
+        "reused 200 of 220 tokens; the rest is new",
+        "reused 120 of 200 tokens; the prompt differs from the stored one at token 120",
+    ]
+    assert len(lines) == 6 and lines[5].endswith("more was stored, and has been evicted")
+    assert now["reused_tokens_total memory"] == sum(int(line.split()[1]) for line in lines)
+    assert (
+        now["prompt_tokens_total"]
+        == now["reused_tokens_total memory"] + now["prefilled_tokens_total"]
+    )
+    assert now["time_to_first_token_seconds_count"] == 6 and now["evictions_total"] > 0
+    assert now["bytes live"] == 0 < now["bytes cached"] <= now["budget_bytes"] == 400 * 1024
+
+
+def test_the_log_says_when_a_checkpoint_is_missing(saved, caplog):
+    with served(saved("lfm2")) as client:
+        client.ask(tokens(100), 1)
+        client.ask([*tokens(100)[:50], 95], 1)
+    assert "0 of 51 tokens; 50 match a stored prompt, which has no checkpoint" in caplog.text

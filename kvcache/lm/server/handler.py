@@ -1,0 +1,253 @@
+"""HTTP. Each request has a thread, which tokenizes, detokenizes and watches its client.
+
+mlx-lm's handler reads the body and writes the reply. Here it gets its tokens from the scheduler.
+"""
+
+import contextlib
+import json
+import logging
+import select
+import socket
+import time
+from collections.abc import Callable, Iterator
+from queue import Empty
+from typing import TYPE_CHECKING, Any
+
+from mlx_lm.server import APIHandler, GenerationContext, Response
+from prometheus_client.exposition import choose_encoder
+
+from .. import private
+from .job import Event, Gone, Job, Progress, Read, Ready, Refusal, Started, Token
+from .models import key_of, weight_bytes
+from .prompts import Prompt, check_request
+
+if TYPE_CHECKING:
+    from .serving import Server
+
+MOST_BODY_BYTES = 64 * 2**20
+MOST_REQUESTS = 256
+
+log = logging.getLogger("kvcache")
+_WATCH_SECONDS = 0.05
+_DRAIN_SECONDS = 5
+
+
+class _Escape(BaseException):
+    """Takes an error past mlx-lm's handler, which would make a 404 of any."""
+
+
+class _Generator:
+    """What mlx-lm's handler asks of its ResponseGenerator, for one request."""
+
+    def __init__(self, server: "Server", handler: "Handler") -> None:
+        self._server, self._handler = server, handler
+        self.cli_args = server.flags
+        self.job: Job | None = None
+        """Once the scheduler has been told of it."""
+        self._watched = time.monotonic()
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._server.healthy
+
+    def generate(
+        self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
+    ) -> tuple[Any, Iterator[Any]]:
+        try:
+            job = self._submit(request, args)
+            while isinstance(event := self._next(job), Read):
+                job.prompt = event.reader.read(job)
+                self._server.inbox.put(Ready(job.name))
+        except Exception as error:
+            raise _Escape(error) from None
+        assert isinstance(event, Started) and job.prompt is not None
+        tokenizer = job.prompt.tokenizer
+        context = GenerationContext(
+            has_tool_calling=tokenizer.has_tool_calling,
+            has_thinking=tokenizer.has_thinking,
+            tool_parser=tokenizer.tool_parser,
+            text_sm=job.prompt.text_states,
+            initial_state=job.prompt.first_state,
+            prompt=job.prompt.tokens,
+            prompt_cache_count=event.n_reused,
+        )
+        self._handler.streaming = self._handler.stream
+        return context, self._responses(job, job.prompt, progress_callback)
+
+    def _submit(self, request: Any, args: Any) -> Job:
+        server, handler = self._server, self._handler
+        check_request(request, args, salt := handler.body.get("cache_salt"))
+        key = key_of(server.flags, args.model.model, args.model.adapter, args.model.draft)
+        job = Job(handler.request_id, key, request, args, salt, handler.arrived)
+        if (reader := server.reader_for(key)) is not None:
+            job.prompt = reader.read(job)
+        else:
+            weight_bytes(key)
+        self.job = job
+        server.inbox.put(job)
+        if job.prompt is not None:
+            server.inbox.put(Ready(job.name))
+        return job
+
+    def _next(self, job: Job) -> Event:
+        while True:
+            if time.monotonic() - self._watched >= _WATCH_SECONDS:
+                self._watched = time.monotonic()
+                self._handler.require_client()
+            try:
+                event = job.events.get(timeout=_WATCH_SECONDS)
+            except Empty:
+                if self._server.stopped:
+                    raise Refusal("The server is shutting down.", 503) from None
+                continue
+            if isinstance(event, Refusal):
+                raise event
+            return event
+
+    def _responses(
+        self, job: Job, prompt: Prompt, progress: Callable[[int, int], None]
+    ) -> Iterator[Any]:
+        tokenizer = prompt.tokenizer
+        detokenizer = tokenizer.detokenizer
+        while True:
+            event = self._next(job)
+            if isinstance(event, Progress):
+                progress(*event)
+                continue
+            assert isinstance(event, Token)
+            if event.finish_reason != "stop":
+                detokenizer.add_token(event.id)
+            if event.finish_reason is not None:
+                detokenizer.finalize()
+            top = tuple(
+                {"id": token, "token": tokenizer.convert_ids_to_tokens(token), "logprob": logprob}
+                for token, logprob in event.top
+            )
+            yield Response(
+                detokenizer.last_segment, event.id, event.logprob, event.finish_reason, top
+            )
+            if event.finish_reason is not None:
+                self._handler.outcome = "answered"
+                return
+
+
+class Handler(APIHandler):
+    timeout = 60  # seconds, for a client that neither sends nor reads
+    disable_nagle_algorithm = True
+
+    def __init__(self, owner: "Server", *args: Any) -> None:
+        self._owner, self._generator = owner, _Generator(owner, self)
+        self.arrived = time.monotonic()
+        self.streaming = False
+        """Whether the headers of a stream are out, so that an error has to be an event."""
+        self.outcome = "refused"
+        super().__init__(self._generator, *args, system_fingerprint=owner.fingerprint)
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError, TimeoutError):
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        log.debug("%s %r", self.address_string(), format % args)
+
+    def require_client(self) -> None:
+        poll = select.poll()
+        poll.register(self.connection, select.POLLIN)
+        if poll.poll(0) and not self.connection.recv(2**16):
+            raise ConnectionAbortedError
+
+    def do_GET(self) -> None:
+        if self.path.partition("?")[0] != "/metrics":
+            return super().do_GET()
+        encode, content_type = choose_encoder(self.headers.get("Accept", ""))
+        body = encode(self._owner.metrics.registry)
+        self.send_response(200)
+        self.send_header("Content-Type", content_type)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def do_POST(self) -> None:
+        try:
+            self._post()
+        finally:
+            self._owner.metrics.replies.labels(self.outcome).inc()
+
+    def _post(self) -> None:
+        if (refusal := self._size_refusal()) is not None:
+            return self._refuse_unread(refusal)
+        if not (places := self._owner.places).acquire(blocking=False):
+            full = f"The server has {MOST_REQUESTS} requests, its limit. Try again later."
+            return self._refuse_unread(Refusal(full, 429))
+        try:
+            super().do_POST()
+        except _Escape as escape:
+            self._fail(escape.args[0])
+        except Exception as error:
+            self._fail(error)
+        finally:
+            if (job := self._generator.job) is not None and self.outcome != "answered":
+                self._owner.inbox.put(Gone(job.name))
+            places.release()
+
+    def _size_refusal(self) -> Refusal | None:
+        try:
+            size = int(self.headers.get("Content-Length", 0))
+        except ValueError:
+            return None  # mlx-lm's handler says so.
+        if size < 0:
+            return Refusal(f"Content-Length is {size}.")
+        if size > MOST_BODY_BYTES:
+            return Refusal(f"The body has {size:,} bytes. The limit is {MOST_BODY_BYTES:,}.", 413)
+        return None
+
+    def _refuse_unread(self, refusal: Refusal) -> None:
+        """Closing on a client that is still sending would reset it, and lose the answer."""
+        self._send(refusal)
+        self.connection.shutdown(socket.SHUT_WR)
+        self.connection.settimeout(_DRAIN_SECONDS)
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while self.connection.recv(2**20) and time.monotonic() < deadline:
+            pass
+
+    def validate_model_parameters(self) -> None:
+        try:
+            super().validate_model_parameters()
+        except (TypeError, OverflowError):  # It raises these only for the values of this one.
+            raise ValueError("logit_bias must be a dict of int to float") from None
+        if not isinstance(self.stream_options, dict | None):  # type: ignore[has-type]
+            raise ValueError("stream_options must be an object")
+        self.stream_options = {"include_usage": False} | (self.stream_options or {})  # type: ignore[has-type]
+
+    def handle_chat_completions(self) -> Any:
+        messages = self.body.get("messages")
+        if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
+            raise ValueError("`messages` must be a list of objects.")
+        return super().handle_chat_completions()
+
+    def _fail(self, error: Exception) -> None:
+        job = self._generator.job
+        if isinstance(error, ConnectionError | TimeoutError):
+            self.outcome = "dropped"
+            log.info("%s: the client went away", job.name if job else "A request")
+        elif isinstance(error, Refusal):
+            self._send(error)
+        elif job is None:
+            self._send(Refusal(f"The body cannot be read: {type(error).__name__}: {error}"))
+        else:
+            log.error("%s: its reply could not be written.", job.name, exc_info=error)
+            self._send(Refusal(f"The reply failed: {type(error).__name__}: {error}", 500))
+
+    def _send(self, refusal: Refusal) -> None:
+        message, ours = str(refusal), refusal.status >= 500
+        self.outcome = "failed" if ours else "refused"
+        name = getattr(self, "request_id", "A request")
+        log.warning("%s: %d, %.300r", name, refusal.status, message)
+        kind = "server_error" if ours else "invalid_request_error"
+        error = {"message": message, "type": kind, "code": refusal.code}
+        body = json.dumps({"error": message if refusal.status == 404 else error})
+        if self.streaming:
+            body = f"data: {body}\n\n"
+        else:
+            private.begin_json(self, refusal.status)
+            self.end_headers()
+        self.wfile.write(body.encode())

@@ -1,0 +1,143 @@
+"""From a request's body to checked tokens. This runs in the request's own thread."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from mlx_lm.generate import make_stop_sequences, make_text_state_machine
+
+from .. import private
+from .job import Job, Refusal, too_long
+from .turns import Turns
+
+_MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 256, 1024, 1024
+_CHARACTERS_PER_TOKEN = 32  # Text averages about 4. Past this it is refused without tokenizing.
+# These change a tokenizer that all requests share, or what it returns.
+_TOKENIZER_ARGUMENTS = {"truncation", "padding", "max_length", "tokenizer_kwargs", "return_tensors"}
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    key: np.ndarray
+    """The tokens, with a digest of each image in place of its patches."""
+    segment_ends: list[int]
+    system_end: int
+    """Where the system prompt ends, or 0."""
+    images: Any
+    """mlx-lm's Vision, or None."""
+    stop_sequences: Any
+    text_states: Any
+    first_state: str
+    tokenizer: Any
+
+
+class Reader:
+    """Makes the prompts of one model. It holds no weights, and any thread may use it."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        processor: Any,
+        flags: argparse.Namespace,
+        vocabulary: int,
+        capacity: int | None,
+    ) -> None:
+        self._tokenizer, self._processor, self._flags = tokenizer, processor, flags
+        self._vocabulary, self._capacity = vocabulary, capacity
+        self._turns = Turns(tokenizer)
+
+    def read(self, job: Job) -> Prompt:
+        """Raises Refusal, and nothing else."""
+        try:
+            return self._read(job)
+        except Refusal:
+            raise
+        except Exception as error:  # Templates and tokenizers raise whatever they like.
+            raise Refusal(f"The prompt cannot be read: {type(error).__name__}: {error}") from None
+
+    def _read(self, job: Job) -> Prompt:
+        tokenizer, args = self._tokenizer, job.args
+        self._check_text(job.request)
+        self._check_ids("logit_bias", list(args.logits.logit_bias or ()))
+        tokens, segments, state, images = private.tokenize(
+            self._turns.under(job.salt), self._processor, self._flags, job.request, args
+        )
+        key = np.array(tokens if images is None else images.cache_key, np.int64)
+        if key.ndim != 1 or not key.size or key[-1] < 0:
+            raise Refusal("A request needs one prompt, which ends in text.")
+        self._check_ids("The prompt", tokens)
+        if self._capacity is not None and len(tokens) >= self._capacity:
+            raise too_long(
+                f"The prompt has {len(tokens):,} tokens, which leaves no room in a capacity of "
+                f"{self._capacity:,}. Shorten it, or raise --capacity."
+            )
+        ends, messages = list(accumulate(map(len, segments))), job.request.messages
+        return Prompt(
+            tokens=tokens,
+            key=key,
+            segment_ends=ends,
+            system_end=ends[0] if len(ends) > 1 and messages[0].get("role") == "system" else 0,
+            images=images,
+            stop_sequences=make_stop_sequences(tokenizer, args.stop_words),
+            text_states=make_text_state_machine(tokenizer, args.stop_words),
+            first_state=state,
+            tokenizer=tokenizer,
+        )
+
+    def _check_ids(self, name: str, ids: list[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self._vocabulary:
+                raise Refusal(
+                    f"{name} has the token {token}, but the model's are 0 to "
+                    f"{self._vocabulary - 1}."
+                )
+
+    def _check_text(self, request: Any) -> None:
+        texts = [request.prompt]
+        for content in (message.get("content") for message in request.messages):
+            parts = content if isinstance(content, list) else [{"text": content}]
+            texts += [part.get("text") for part in parts]
+        size = sum(len(text) for text in texts if isinstance(text, str))
+        if self._capacity is not None and size > _CHARACTERS_PER_TOKEN * self._capacity:
+            raise too_long(
+                f"The prompt has {size:,} characters, too many for a capacity of "
+                f"{self._capacity:,} tokens. Shorten it, or raise --capacity."
+            )
+
+
+def check_request(request: Any, args: Any, salt: Any) -> None:
+    """Refuse what mlx-lm's own checks let through, and no model could serve."""
+    messages, stops, template = request.messages, args.stop_words, args.chat_template_kwargs or {}
+    chat = request.request_type == "chat"
+    rules = {
+        "`prompt` must be one string": isinstance(request.prompt, str),
+        "`messages` must not be empty": messages or not chat,
+        "`max_tokens` must be at least 1": args.max_tokens >= 1,
+        "`seed` must be from 0 to 2**64 - 1": 0 <= (args.seed or 0) < 2**64,
+        "`draft_model` must be a string": isinstance(args.model.draft, str | None),
+        "`xtc_threshold` must be at most 0.5": args.sampling.xtc_threshold <= 0.5
+        or not args.sampling.xtc_probability,
+        "`logit_bias` must hold numbers": all(
+            bias < math.inf for bias in (args.logits.logit_bias or {}).values()
+        ),
+        f"`cache_salt` must be a string of at most {_LONGEST_SALT} characters": salt is None
+        or (isinstance(salt, str) and len(salt) <= _LONGEST_SALT),
+        f"`stop` must be at most {_MOST_STOPS} strings of {_LONGEST_STOP} characters": (
+            isinstance(stops, list)
+            and len(stops) <= _MOST_STOPS
+            and all(isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops)
+        ),
+        f"`chat_template_kwargs` must be an object without {sorted(_TOKENIZER_ARGUMENTS)}": (
+            isinstance(template, dict) and not template.keys() & _TOKENIZER_ARGUMENTS
+        ),
+    }
+    for name, value in (vars(args.sampling) | vars(args.logits)).items():
+        if name != "logit_bias":
+            rules[f"`{name}` must be a number below 2**31, not {value!r:.30}"] = abs(value) < 2**31
+    for rule, holds in rules.items():
+        if not holds:
+            raise Refusal(f"{rule}.")

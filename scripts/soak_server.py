@@ -1,0 +1,157 @@
+"""Seeded requests from many clients, with drops, bad bodies, switches and a tight pool.
+
+Every reply is compared with the uncached model, and the server's memory with that after the first
+waves. The seed fixes the requests; how they interleave is up to the machine.
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from local_server import Client, Reply, Uncached, finish, save_tiny_model, server_process
+from tqdm import tqdm
+
+MODELS = ("llama", "gemma3_text", "qwen3_5")
+POOL_BYTES = 800_000  # about six conversations of the dense model, for all three
+WAVES = 10
+SETTLED = 2  # waves, after which memory must not grow
+BAD: list[dict[str, Any]] = [
+    {"prompt": ["w3", "w4"]},
+    {"prompt": ""},
+    {"prompt": "w3 " * 20_000},
+    {"max_tokens": -1},
+    {"logit_bias": {"5000": 1}},
+    {"temperature": "hot"},
+    {"stop": [None]},
+    {"cache_salt": 3},
+    {"model": "/no/such/model"},
+]
+Answer = tuple[str, list[int], Reply, int, bool]
+
+
+class Agent:
+    """Keeps a conversation with each model, and now and then edits it or starts again."""
+
+    def __init__(self, client: Client, folders: dict[str, Path], seed: int, number: int) -> None:
+        self.client, self.folders = client, folders
+        self.random = random.Random(f"{seed} {number}")
+        self.system = random.Random(f"{seed} {number % 3}").choices(range(96), k=40)
+        self.salt = [None, "a", "b", None][number % 4]
+        self.histories = {name: list(self.system) for name in folders}
+        self.counts: Counter[str] = Counter()
+        self.answers: list[Answer] = []
+        self.faults: list[str] = []
+
+    def request(self, usual: str) -> None:
+        chance, between = self.random.random, self.random.randint
+        name = usual if chance() < 0.98 else self.random.choice(MODELS)
+        history = self.histories[name]
+        if len(history) > 160 or chance() < 0.1:
+            del history[between(0, min(len(history), 100)) :]
+        history += self.random.choices(range(96), k=between(1, 12))
+        prompt, n_tokens, kind = list(history), self.random.choice([1, 3, 6, 12, 24]), chance()
+        more: dict[str, Any] = {"model": str(self.folders[name]), "cache_salt": self.salt}
+        more |= {"stream": chance() < 0.4, "logprobs": chance() < 0.7}
+        if kind < 0.05:
+            self.counts["bad"] += 1
+            body = {"prompt": "w3"} | more | (bad := self.random.choice(BAD))
+            if not 400 <= (status := finish(self.client.send(body)).status) < 500:
+                self.faults.append(f"{status} for {bad!r:.60}")
+        elif kind < 0.13:
+            self.counts["dropped"] += 1
+            connection = self.client.start(prompt, 32_000, **more)
+            time.sleep(chance() * 0.2)
+            connection.close()
+        else:
+            self.counts["answered"] += 1
+            greedy = kind < 0.9
+            if not greedy:
+                more |= {
+                    "temperature": 1.0,
+                    "seed": between(0, 99),
+                    "stream": False,
+                    "logprobs": True,
+                }
+            reply = self.client.ask(prompt, n_tokens, **more)
+            self.answers.append((name, prompt, reply, n_tokens, greedy))
+            history += reply.tokens
+
+    def wave(self, n_requests: int, progress: tqdm) -> None:
+        for i in range(n_requests):
+            self.request(MODELS[len(MODELS) * i // n_requests])
+            progress.update()
+
+    def check(self, uncached: dict[str, Uncached]) -> None:
+        for name, prompt, reply, n_tokens, greedy in self.answers:
+            fault = uncached[name].fault(prompt, reply, greedy)
+            if fault or len(reply.tokens) != n_tokens:
+                self.faults.append(f"{name}, {len(prompt)} tokens: {fault or reply.body}")
+        self.answers = []
+
+
+def resident_bytes(pid: int) -> int:
+    return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)]))
+
+
+def soak(folder: Path, n_requests: int, n_clients: int, seed: int) -> list[str]:
+    folders = {name: save_tiny_model(folder / name, name) for name in MODELS}
+    uncached = {name: Uncached(path) for name, path in folders.items()}
+    flags = ["--model", folders[MODELS[0]], "--max-bytes", POOL_BYTES, "--prefill-step-size", 64]
+    n_waves = min(WAVES, max(n_requests // n_clients // len(MODELS), 1))
+    shares = [len(range(i, n_requests, n_waves * n_clients)) for i in range(n_waves * n_clients)]
+    faults, sizes = [], []
+    with (
+        open(folder / "log", "w") as log,
+        server_process(*flags, stderr=log) as (client, process),
+        ThreadPoolExecutor(n_clients) as threads,
+        tqdm(total=n_requests, disable=None) as progress,
+    ):
+        agents = [Agent(client, folders, seed, number) for number in range(n_clients)]
+        for wave in range(n_waves):
+            for running in [threads.submit(a.wave, shares.pop(), progress) for a in agents]:
+                running.result()
+            for agent in agents:
+                agent.check(uncached)
+            client.ask([3], 1)  # so that the same weights are loaded at every measurement
+            now = client.at_rest()
+            pools = sum(now[f"bytes {state}"] for state in ("live", "cached", "free"))
+            sizes.append((now["device_bytes"] - pools, resident_bytes(process.pid)))
+            progress.write(
+                f"wave {wave + 1}: pools {pools:,.0f} bytes, other arrays {sizes[-1][0]:,.0f}, "
+                f"resident {sizes[-1][1]:,}"
+            )
+            if now["bytes live"] or pools > POOL_BYTES or client.get("/health")[0] != 200:
+                faults.append(f"At rest after wave {wave + 1}: {now}")
+    (arrays, resident), (last_arrays, last_resident) = sizes[:SETTLED][-1], sizes[-1]
+    if last_arrays > arrays + POOL_BYTES / 4 or last_resident > 1.1 * resident:
+        faults.append(f"Memory grew from {sizes[:SETTLED][-1]} to {sizes[-1]}.")
+    if "Traceback" in (text := (folder / "log").read_text()):
+        faults.append(text[text.index("Traceback") :][:3000])
+    names = ("pauses", "evictions", "model_loads", "prompt_tokens", "prefilled_tokens")
+    counts = sum((agent.counts for agent in agents), Counter())
+    print(", ".join(f"{n:,} {kind}" for kind, n in counts.items()))
+    print(", ".join(f"{now[f'{name}_total']:,.0f} {name}" for name in names))
+    return faults + [fault for agent in agents for fault in agent.faults]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=5000)
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        faults = soak(Path(folder), args.requests, args.clients, args.seed)
+    print(*faults[:20], f"{len(faults)} faults", sep="\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()

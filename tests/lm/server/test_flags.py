@@ -1,0 +1,123 @@
+"""Starting and stopping the server, and what each flag means."""
+
+import signal
+import subprocess
+
+import pytest
+from local_server import finish, server_process
+from serving import served, tokens
+
+from kvcache.cli.main import main
+
+ENDLESS = 90_000
+
+
+def test_with_no_flags_a_pool_grows_on_demand_and_one_line_says_so(saved, caplog):
+    with served(saved()) as client:
+        small = client.pool_bytes()
+        client.ask(tokens(2100), 1)
+        assert small < client.pool_bytes() < 8 * 2**20 < client.at_rest()["budget_bytes"]
+        assert client.get("/health") == (200, '{"status": "ok"}')
+        assert client.get("/nowhere")[0] == 404
+    assert sum("a pool that grows on demand, up to" in line for line in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "llama4"])
+def test_a_model_that_cannot_be_pooled_still_serves(saved, check, caplog, name):
+    folder, prompts = saved(name), [tokens(5), tokens(6, 1)]
+    with served(folder) as client:
+        started = client.together(*[(prompt, 2, {}) for prompt in prompts])
+        for prompt, connection in zip(prompts, started, strict=True):
+            reply = check(folder, prompt, finish(connection), 2)
+        assert client.ask([*prompt, *reply.tokens, 3], 1).reused >= 6
+    assert "no pool" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "reason"),
+    [
+        ("deepseek_v32", ["--max-bytes", "8MB"], "cannot be honoured"),
+        ("llama", ["--max-bytes", "100"], "max_bytes"),
+        ("llama", ["--kv-bits", "3"], "--kv-bits"),
+        ("llama", ["--prefill-step-size", "0"], "--prefill-step-size"),
+        ("llama", ["--disk-bytes", "1GB"], "--disk"),
+        ("llama", ["--adapter-path", "/no/such/folder"], "/no/such/folder"),
+    ],
+)
+def test_a_refused_option_ends_the_command_with_its_reason(
+    saved, capsys, monkeypatch, name, flags, reason
+):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    assert main(["serve", "--model", str(saved(name)), "--port", "0", *flags]) == 2
+    assert reason in capsys.readouterr().err
+
+
+def test_a_missing_private_name_says_which_version_to_install(saved, capsys, monkeypatch):
+    monkeypatch.delattr("mlx_lm.server.ResponseGenerator._tokenize")
+    assert main(["serve", "--model", str(saved())]) == 2
+    error = capsys.readouterr().err
+    assert "ResponseGenerator._tokenize" in error and "pip install mlx-lm==" in error
+
+
+def test_kv_bits_quantizes_the_model_and_its_draft_and_keeps_batching(saved):
+    folder = saved(head_dim=32)
+    with served(folder, "--kv-bits", 8) as client:
+        long = client.start(tokens(5), ENDLESS)
+        client.when({"requests running": 1})
+        assert len(client.ask(tokens(20)).tokens) == 8
+        long.close()
+        assert len(client.ask(tokens(20), draft_model=str(folder)).tokens) == 8
+        pools = client.server._models.budget.active.values()
+        assert [pool.options["key_bits"] for pool in pools] == [8, 8]
+
+
+def test_quantized_kv_start_keeps_the_first_tokens_exact(saved, check):
+    folder, prompt = saved(head_dim=32), tokens(10)
+    with served(folder, "--kv-bits", 4, "--quantized-kv-start", 20) as client:
+        check(folder, prompt, client.ask(prompt, 10, logprobs=True), 10)
+        late = client.ask(prompt, 30, logprobs=True)
+    with pytest.raises(AssertionError, match=r"off by|less likely"):
+        check(folder, prompt, late, 30)
+
+
+@pytest.mark.parametrize(("size", "reused"), [(0, [0, 0, 0, 0]), (1, [0, 29, 0, 0])])
+def test_prompt_cache_size(saved, size, reused):
+    with served(saved(), "--prompt-cache-size", size) as client:
+        assert [client.ask(tokens(30, seed), 1).reused for seed in (0, 0, 1, 0)] == reused
+
+
+@pytest.mark.parametrize("flags", [[], ["--reserve", 16]], ids=["pooled", "contiguous"])
+def test_prompt_cache_bytes_limits_what_is_stored_and_not_what_runs(saved, check, flags):
+    with served(saved(), "--prompt-cache-bytes", 100_000, *flags) as client:
+        check(saved(), tokens(400), client.ask(tokens(400)))
+        assert [client.ask(tokens(30, 1), 1).reused for _ in range(2)] == [0, 29]
+        assert 0 < client.at_rest()["bytes cached"] <= 100_000
+
+
+def test_the_flags_for_requests_and_templates(saved, check):
+    template = "{{ first }} {% for m in messages %}{{ m.content }} {% endfor %}"
+    flags = ["--chat-template", template, "--chat-template-args", '{"first": "w9"}']
+    with served(saved(), "--max-tokens", 3, *flags) as client:
+        body = {"messages": [{"role": "user", "content": "w4 w5"}], "logprobs": True}
+        for path in ("/chat/completions", "/v1/chat/completions"):
+            check(saved(), [9, 4, 5], finish(client.send(body, path)), 3)
+
+
+def test_a_restart_reuses_what_a_signal_flushed_to_disk(saved, check, tmp_path):
+    folder, history, wanted = saved("lfm2"), tokens(600), 0
+    flags = ["--model", folder, "--disk", tmp_path, "--disk-bytes", "50MB"]
+    for number in (signal.SIGTERM, signal.SIGINT):
+        with server_process(*flags, stderr=subprocess.PIPE, text=True) as (client, process):
+            reply = check(folder, history, client.ask(history, logprobs=True))
+            assert reply.reused == client.metrics()["reused_tokens_total disk"] == wanted
+            cut_short = client.start(tokens(4, 1), ENDLESS)
+            client.when({"requests running": 1})
+            process.send_signal(number)
+            assert finish(cut_short).status == 503
+            log = process.communicate(timeout=60)[1]
+            assert process.returncode == 0 and "Traceback" not in log
+        assert not wanted or f"{wanted} of them from disk" in log
+        wanted = len(history) + 7
+        history = history + reply.tokens + tokens(300, 2)
+    with served(*flags[1:]) as client:
+        assert check(folder, history, client.ask(history, logprobs=True)).reused == wanted
