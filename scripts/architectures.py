@@ -167,9 +167,15 @@ def survey(name: str) -> Row:
         notes.append("it has recurrent state" * bool(report.n_recurrent))
         if report.kept and report.n_layers:
             notes.append(f"some layers keep their {', '.join(sorted(set(report.kept)))}")
+        cut = _fed(model, make_prompt_cache(model), _TEXT[:26], _TEXT[26:31])
+        if distance(cut, _fresh(model, _TEXT[:31])) < TOLERANCE:
+            tried = rollback(model), reuse(model)
+        else:
+            tried = "unknown", "unknown"
+            notes.append("on mlx-lm's own cache, its logits depend on where a prompt is cut")
         note = ". ".join(text[0].upper() + text[1:] for text in notes if text)
         path = report.path if same and _planned(name, model) else WRONG
-        return Row(path, "yes" if batches else "no", rollback(model), reuse(model), note)
+        return Row(path, "yes" if batches else "no", *tried, note)
     except Exception as error:  # The other architectures still get their rows.
         return Row(WRONG, note=f"{type(error).__name__}: {error}")
 

@@ -74,12 +74,11 @@ class _Format:
         """
         state = sum(part.nbytes(1, self.wide) + 16 for part in self.shape.kept)  # and alignment
         n_states = len(recurrence.wanted(0, context, 0, (), context)) + 2 if state else 0
-        if self.layout is None:
-            return n_chats * n_states * state
-        estimate = n_chats * (self.layout.nbytes(context) + n_states * state)
-        geometry = Geometry(self.layout, estimate, largest_buffer())
+        layout = self.layout or Layout(**self.shape.stand_in or {})
+        estimate = n_chats * (layout.nbytes(context) + n_states * state)
+        geometry = Geometry(layout, estimate, largest_buffer())
         n_pages = n_states * -(-state // geometry.page_bytes)
-        for spec, block_pages in zip(self.layout.kinds, geometry.block_pages, strict=True):
+        for spec, block_pages in zip(layout.kinds, geometry.block_pages, strict=True):
             n_blocks = spec.retention.blocks_to_reach(0, context)
             n_pages += block_pages * (2 * n_blocks if spec.retention.bounded else n_blocks + 1)
         return n_chats * n_pages * geometry.page_bytes

@@ -5,18 +5,21 @@ Each of them calls a `load` of its own module. While it runs, that is one which 
 
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+from ..spec.device import free_memory
 from ..spec.layout import check_bits
 from .attachment import attach, detach
-from .layer import groups_in
+from .hooks import attachment_of
+from .seat import groups_in
 
 _ROLLBACK = 16  # attach()'s default
 _FIXED_BY_A_FILE = ("key_bits", "value_bits", "window", "keep")
+_NOT_FROM_DISK = ("prompt_cache_file", "draft_model", "image")
 
 
 def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> None:
@@ -33,6 +36,9 @@ def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> Non
         ):
             if hasattr(module, function):
                 stack.enter_context(patch.object(module, function, wrap(getattr(module, function))))
+        if "disk" in options:
+            reusing = _reusing(module.stream_generate)
+            stack.enter_context(patch.object(module, "stream_generate", reusing))
         module.main()
 
 
@@ -47,9 +53,18 @@ def _import(name: str) -> ModuleType:
 
 def _checked(name: str, options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """mlx-lm would come upon these mistakes only thousands of tokens later."""
-    if options.keys() & {"disk", "disk_bytes"}:
-        raise ValueError(f"`run {name}` looks no prompts up, so --disk would do nothing.")
-    if (bits := check_bits("--kv-bits", flags.get("kv_bits"))) and "max_bytes" in options:
+    pooled = options.keys() & {"max_bytes", "disk"}
+    if "disk" in options:
+        if name != "generate":
+            raise ValueError(f"Only `run generate` looks prompts up. Leave --disk out of {name}.")
+        if clash := next(filter(flags.get, _NOT_FROM_DISK), None):
+            raise ValueError(f"--disk does not go with --{clash.replace('_', '-')}. Leave one out.")
+    if flags.get("max_kv_size") and (pooled or "window" in options):
+        raise ValueError(
+            "--max-kv-size does not go with --window or a pool. "
+            f"Pass --window {flags['max_kv_size']} --keep 4 instead."
+        )
+    if (bits := check_bits("--kv-bits", flags.get("kv_bits"))) and pooled:
         raise ValueError(
             f"A pool cannot turn to --kv-bits {bits} part-way. "
             f"Pass --key-bits {bits} --value-bits {bits} instead."
@@ -75,6 +90,8 @@ class _Loader:
             if self._models:  # The budget and the formats are the main model's.
                 options = {k: options[k] for k in ("rollback", "target") if k in options}
                 label = ", for the draft model"
+            if "disk" in options and "max_bytes" not in options:
+                options = options | {"max_bytes": free_memory() // 2, "grow": True}
             self._stack.callback(detach, loaded[0])
             _say(f"{attach(loaded[0], **options)}{label}")
             self._models.append(loaded[0])
@@ -101,6 +118,23 @@ class _Loader:
             return caches, metadata
 
         return wrapper
+
+
+def _reusing(stream_generate: Callable[..., Iterator[Any]]) -> Callable[..., Iterator[Any]]:
+    """Start from what the model's pool has of the prompt, and store it with the reply."""
+
+    def wrapper(model: Any, tokenizer: Any, prompt: list[int], **kwargs: Any) -> Iterator[Any]:
+        attachment: Any = attachment_of(model)
+        tokens = list(prompt)
+        kwargs["prompt_cache"], n_reused = attachment.open(tokens)
+        _say(f"kvcache: reused {n_reused:,} of {len(tokens):,} tokens")
+        with attachment.pool:
+            for response in stream_generate(model, tokenizer, tokens[n_reused:], **kwargs):
+                tokens.append(response.token)
+                yield response
+            attachment.release(kwargs["prompt_cache"], tokens)
+
+    return wrapper
 
 
 def _largest(option: Any) -> Any:

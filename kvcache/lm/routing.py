@@ -20,9 +20,7 @@ from mlx_lm.models import base
 
 from .families import replacement
 from .masks import CausalMask, is_causal
-from .update import StandIn, Update, fetched
-
-__all__ = ["Hooks", "StandIn", "Update", "attention", "install", "uninstall"]
+from .update import StandIn, fetched
 
 _NAME = "scaled_dot_product_attention"
 _stock_attention = base.scaled_dot_product_attention

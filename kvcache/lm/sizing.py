@@ -24,8 +24,9 @@ from ..spec.model_config import context_length, text_config
 from ..spec.model_shape import STATE, Kept, ModelShape
 from ..spec.retention import MAX_TOKENS
 from . import private
-from .layer import leaves
 from .probe import N_TOKENS, describe, plain_places, shape_of
+from .recurrent.probe import _stand_in
+from .seat import leaves
 
 _COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|experts|loops)$")
 _LONG = 4096  # tokens, past the window of a cache whose growth has to be measured
@@ -53,7 +54,8 @@ def model_shape(config: Mapping[str, Any]) -> ModelShape:
         notes.append("This model computes its keys in 32 bits, whatever its weights.")
     args = getattr(getattr(model, "language_model", model), "args", None)
     context = context_length(config) or (args and context_length(vars(args)))
-    return ModelShape(options, context, kept, notes)
+    stand_in = None if options else _stand_in(sum(part.nbytes(1) for part in kept))
+    return ModelShape(options, context, kept, notes, stand_in)
 
 
 def _check_counts(settings: Mapping[str, Any]) -> None:

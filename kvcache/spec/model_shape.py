@@ -34,6 +34,8 @@ class ModelShape:
     kept: Sequence[Kept] = ()
     notes: Sequence[str] = ()
     """What was left out."""
+    stand_in: dict[str, Any] | None = None
+    """For a model with only recurrent state, the small layer that its pool counts tokens by."""
 
 
 # What mlx-lm assumes where a config is silent. Tests hold these to its models' own shapes.

@@ -16,8 +16,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from kvcache import CacheOverflowError, KVCache, Pool
 from kvcache.cli.main import main
 from kvcache.cli.plan import cache_shape
-from kvcache.lm import attach, detach, sizing
-from kvcache.lm.layer import groups_in, leaves
+from kvcache.lm import PromptCache, attach, detach, sizing
+from kvcache.lm.seat import groups_in, leaves
 from kvcache.spec.layout import Layout
 from kvcache.spec.model_config import context_length
 from kvcache.spec.model_shape import from_config
@@ -215,6 +215,15 @@ def test_without_mlx_lm_the_plan_says_what_it_left_out(tmp_path):
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"{1000 * 16 * 4 * 512 * 2:,}" in printed and "mlx-lm is not installed" in printed
     assert "leaves out the state of 48 recurrent layers" in printed
+
+
+def test_the_max_bytes_of_a_purely_recurrent_model_keeps_its_chats(plan):
+    model, stored = tiny_models.build("mamba"), PromptCache()
+    attach(model, max_bytes=plan(tiny_config("mamba"), "--context", "40", "--chats", "3")["32"])
+    for chat in range(3):
+        stored.insert_cache("m", [chat] * 30, fed(model, [chat] * 30))
+    assert [len(stored.fetch_nearest_cache("m", [chat] * 39)[1]) for chat in range(3)] == [9] * 3
+    detach(model)
 
 
 def take_turns(config, max_bytes, n_chats, context):

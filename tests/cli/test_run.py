@@ -1,6 +1,7 @@
 """`kvcache run`."""
 
 import importlib
+import re
 import sys
 from types import SimpleNamespace
 
@@ -86,6 +87,17 @@ def test_cache_prompt_writes_a_file_that_generate_goes_on_from(run, stock, model
     assert refused.status == 2 and "not saved with --key-bits 8" in refused.err
 
 
+@pytest.mark.parametrize("name", ["gemma3_text", "lfm2"])
+def test_generate_reuses_a_prompt_from_disk(run, stock, tmp_path, name):
+    start = " ".join([WORDS] * 15)
+    flags = "--model", str(save_tiny_model(tmp_path / "model", name)), *QUIET
+    disk = "--disk", str(tmp_path / "prompts")
+    assert "reused 0 of 303" in run("generate", *flags, *disk, "--prompt", f"{start} w8").err
+    second = run("generate", *flags, *disk, "--prompt", f"{start} w9")
+    assert int(re.search(r"reused (\d+) of 303", second.err)[1]) >= 301 - 16
+    assert second.out == stock("generate", *flags, "--prompt", f"{start} w9")
+
+
 def test_chat(run, stock, model, monkeypatch):
     ui, said = importlib.import_module("mlx_lm.chat").ChatUI, []
     lines = iter([WORDS, "w9", "r", "w9", "q"] * 2)
@@ -118,7 +130,9 @@ def test_evaluate_says_what_to_install(run, model, monkeypatch):
         (("generate", "--kv-bits", "6"), "must be 8, 4"),
         (("generate", "--kv-bits", "8", "--max-bytes", "1MB"), "--key-bits 8 --value-bits 8"),
         (("generate", "--draft-model", "x", "--rollback", "1"), "cover the 3 draft tokens"),
-        (("benchmark", "--disk", "x"), "--disk"),
+        (("benchmark", "--disk", "x"), "Leave --disk out"),
+        (("generate", "--disk", "x", "--draft-model", "y"), "not go with --draft-model"),
+        (("generate", "--disk", "x", "--max-kv-size", "99"), "--window 99 --keep 4"),
     ],
 )
 def test_mistakes_are_refused_before_a_model_is_loaded(run, tmp_path, arguments, message):

@@ -189,11 +189,12 @@ def test_a_ragged_batch_goes_on_in_gemma_2s_own_code_after_detach(tiny):
 @pytest.mark.parametrize(
     "saved", ["deepseek_v3", "deepseek_v3_8_bits", "kimi_linear", "gemma2", "stablelm"]
 )
-def test_prompt_caches_of_the_first_release_go_on(tiny, saved):
+@pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}], ids=["contiguous", "paged"])
+def test_prompt_caches_of_the_first_release_go_on(tiny, saved, options):
     """Version 0.1.0 wrote these after PROMPT[:12], running each model's own attention."""
     model = tiny(saved.removesuffix("_8_bits"))
     wanted = logits(model, fed(model, PROMPT[:12]), PROMPT[12:15])
-    assert attach(model).path == "fused"
+    assert attach(model, **options).path == "fused"
     path = Path(__file__).with_name("data") / f"version_1_{saved}.safetensors"
     got = logits(model, stock.load_prompt_cache(str(path)), PROMPT[12:15])
     assert distance(got, wanted) < (0.02 if "bits" in saved else 1e-4)
