@@ -51,16 +51,16 @@ def test_a_short_request_passes_one_that_waits_but_cannot_keep_it_out(saved, che
 @pytest.mark.parametrize(
     ("name", "size", "drafted"),
     [
-        ("llama", 128, False),
-        ("gemma3_text", 130, False),
-        ("lfm2", 64, False),
-        ("llama", 256, True),
+        ("llama", 160, False),
+        ("gemma3_text", 160, False),
+        ("lfm2", 80, False),
+        ("llama", 320, True),
     ],
 )
 def test_the_newest_pauses_and_goes_on_with_the_same_text(
     saved, check, caplog, name, size, drafted
 ):
-    folder, prompts = saved(name), [tokens(20, seed) for seed in range(3)]
+    folder, prompts = saved(name), [tokens(12, seed) for seed in range(3)]
     asked = [{"logprobs": True}, {"stream": True}, {"seed": 9, "temperature": 1.5}]
     draft = ["--draft-model", saved(name, 1)] if drafted else []
     with served(folder, "--max-bytes", size * 1024, *draft) as client:
