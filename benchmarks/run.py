@@ -26,6 +26,7 @@ SUITES = [
     "families",
     "latent",
     "model",
+    "hybrid",
     "pool",
     "first_use",
     "server",

@@ -1,6 +1,9 @@
 """What the tests of the mlx-lm adapter share."""
 
+import random
+
 import mlx.core as mx
+import tiny_models
 from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
@@ -15,3 +18,29 @@ def fed(model, tokens, **options):
     caches = make_prompt_cache(model, **options)
     mx.eval(model(mx.array([tokens]), cache=caches))
     return caches
+
+
+def text(n, seed=0):
+    return random.Random(seed).choices(range(90), k=n)
+
+
+def small(name, seed=0, **changes):
+    """Two layers, for tests that run many passes. Nothing detaches it."""
+    kinds = (
+        {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]} if name == "lfm2" else {}
+    )
+    return tiny_models.build(name, seed, **{"num_hidden_layers": 2} | kinds | changes)
+
+
+def last_logits(model, tokens, caches=None):
+    return model(mx.array([tokens]), cache=caches)[0, -1]
+
+
+def assert_continues(model, caches, held, more=(5, 6), tolerance=1e-4):
+    """The caches hold just the tokens `held`, going by a pass with no cache."""
+    got, wanted = last_logits(model, [*more], caches), last_logits(model, [*held, *more])
+    assert mx.abs(got - wanted).max().item() < tolerance
+
+
+def merged(rows):
+    return [layers[0].merge(layers) for layers in zip(*rows, strict=True)]

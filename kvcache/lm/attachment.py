@@ -163,6 +163,8 @@ class Attachment:
             if "max_bytes" not in options:
                 setup.new_cache(layout, sample=True)
             elif self.pool is None or not setup.suits(self.pool, layout):
+                if self.pool is not None:
+                    self.pool.flush()
                 self._source.pool = None  # Its memory may be needed.
                 self.weights = Weights.of(model)
                 self._source.pool = setup.new_pool(layout, self.weights.name)
@@ -389,3 +391,5 @@ def detach(model: Any) -> None:
     if (attachment := attachment_of(model)) is not None:
         unhook(model, attachment)
         attachment.uninstall()
+        if attachment.pool is not None:
+            attachment.pool.flush()

@@ -7,7 +7,6 @@ from typing import Any
 import mlx.core as mx
 
 from ..errors import KVCacheError
-from ..spec.device import refuse_transforms
 from ..spec.recurrence import NEAR, PROMPT_MARGIN, STRIDE
 from .group import Group
 from .provenance import RowFacts, Weights
@@ -86,7 +85,6 @@ def _run_recurrent(
         vars(group).update(goal=(before, offsets), arrays=step.arrays, stepping=True)
         running.step = step
         if group.seating.stand_in:
-            refuse_transforms()
             result = forward()
             view = group.layers[0]
             zeros = mx.zeros((len(offsets), view.n_kv_heads, n_tokens, view.head_dim), mx.float16)

@@ -14,7 +14,7 @@ from ..layer_view import LayerView
 from ..spec.layout import check_bits
 from .provenance import RowFacts, Weights
 from .recurrent import history
-from .recurrent.history import History, State
+from .recurrent.history import History, Sizes, State
 from .recurrent.sites import Arrays, Site
 from .rounds import Rounds
 
@@ -73,6 +73,7 @@ class Group:
         self.arrays: Arrays = []
         """The recurrent state. Only a running step writes into this list."""
         self.histories: tuple[History, ...] = ()
+        self._sizes = Sizes()
         self.stepping = False
         self.loose = False
         """Whether the state was last written from outside, and so goes with no known offset."""
@@ -101,8 +102,10 @@ class Group:
 
     def count_state(self) -> None:
         if self.seating.slots and self.pooled:
-            present = sum(x.nbytes for x in self.arrays if x is not None)
-            self.cache.state_bytes = present + history.rollback_bytes(self.state)
+            if not (self._sizes.token if self.rollback else self._sizes.row):
+                self._sizes = Sizes.of(self.state)
+            kept = self._sizes.of_histories(self.histories)
+            self.cache.state_bytes = self._sizes.row * len(self.histories) + kept
 
     @property
     def attachment(self) -> Any:

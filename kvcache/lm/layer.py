@@ -7,6 +7,7 @@ import mlx.core as mx
 from mlx_lm.models import cache as stock
 
 from ..layer_view import LayerView
+from ..spec.device import refuse_transforms
 from ..spec.retention import LEAST_SLACK, retention_of
 from .group import Group
 from .masks import CausalMask
@@ -25,6 +26,7 @@ class KVCacheLayer(Seat):
         return self.group.layers[self.index]
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        refuse_transforms()  # A program may have compiled this layer alone.
         group, index = self.group, self.index
         if not group.cache.mid_step:
             group.rounds.clear()

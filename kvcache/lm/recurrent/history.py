@@ -150,13 +150,23 @@ def compacted(state: State) -> State:
     return State(arrays, (tuple(spans),))
 
 
-def rollback_bytes(state: State) -> int:
-    """What the histories hold besides the present state."""
-    spans = [span for history in state.histories for span in history if span.fed]
-    if not spans:
-        return 0
-    row_bytes = sum(x.nbytes // len(x) for x in state.arrays if x is not None)
-    given = [x for named in spans[0].fed[0].arguments for x in named.values() if has_tokens(x)]
-    token_bytes = sum(x.nbytes // (x.shape[0] * x.shape[1]) for x in given)
-    n_tokens = sum(fed.n_tokens for span in spans for fed in span.fed)
-    return row_bytes * sum(span.start > 0 for span in spans) + token_bytes * n_tokens
+class Sizes(NamedTuple):
+    """In bytes: one row's state, and what the sites get for one token. 0 until there is any."""
+
+    row: int = 0
+    token: int = 0
+
+    @classmethod
+    def of(cls, state: State) -> "Sizes":
+        fed = next((fed for spans in state.histories for span in spans for fed in span.fed), None)
+        given = [x for named in fed.arguments for x in named.values()] if fed else []
+        return cls(
+            sum(x.nbytes // len(x) for x in state.arrays if x is not None),
+            sum(x.nbytes // max(x.shape[0] * x.shape[1], 1) for x in given if has_tokens(x)),
+        )
+
+    def of_histories(self, histories: Sequence[History]) -> int:
+        """What they hold besides the present state."""
+        spans = [span for history in histories for span in history if span.fed]
+        n_tokens = sum([fed.n_tokens for span in spans for fed in span.fed])
+        return self.row * sum([span.start > 0 for span in spans]) + self.token * n_tokens

@@ -9,7 +9,7 @@ from mlx_lm.models import cache as stock
 from .. import callers
 from ..group import Group
 from ..seat import Saved, Seat, loaded_group
-from .history import rollback_bytes
+from .history import Sizes
 from .sites import Arrays
 
 
@@ -61,7 +61,8 @@ class StateLayer(Seat, stock.ArraysCache):
     @property
     def nbytes(self) -> int:
         """The first layer counts what all of them keep for a trim."""
-        kept = rollback_bytes(self.group.state) if self.slots.start == 0 else 0
+        state = self.group.state
+        kept = Sizes.of(state).of_histories(state.histories) if self.slots.start == 0 else 0
         return super().nbytes + kept
 
     def is_trimmable(self) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_map
 
+from ...spec.device import refuse_transforms
 from .history import Fed, History, Span, State, continued, ranges_alike, reaching, with_span
 from .sites import Arguments, Arrays, Site, has_tokens, own_copy, part_of, rows_of, stacked
 
@@ -84,6 +85,7 @@ class Step:
         given = self._given
         if len(given) == len(self.sites) or (site := self.sites[len(given)]).module is not module:
             return None
+        refuse_transforms()
         arguments = site.arguments(args, kwargs)
         if not given and next(filter(has_tokens, arguments.values())).shape[1] != self.n_tokens:
             return None  # The model has added tokens of its own, so this pass is not followed.
