@@ -1,5 +1,6 @@
 """A stand-in for a model, whose every row and state depends on all the tokens before it."""
 
+import time
 from pathlib import Path
 
 import mlx.core as mx
@@ -7,6 +8,7 @@ import numpy as np
 from support import assert_same_bits
 
 from kvcache import KVCache, Pool
+from kvcache.files.disk.pieces import read_head
 
 SHAPES = {
     "global": {"n_layers": 2},
@@ -33,7 +35,7 @@ def text(seed, n):
 
 
 def _history(pool, tokens):
-    weights = sum(pool.weights.encode())
+    weights = sum(map(ord, pool.weights))
     return np.cumsum(np.array(tokens, np.int64) % 9973 * np.arange(1, len(tokens) + 1)) + weights
 
 
@@ -114,9 +116,19 @@ def after_restart(folder, tokens, shape="global", namespace=None, **options):
         return reused(pool, tokens, namespace)
 
 
+def settle(pool):
+    """Wait until the writer has done all that is due."""
+    backlog, deadline = pool._disk.writer.backlog, time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with pool._shared.lock:
+            if all(job.used and job.tasks for job in backlog.jobs) and not backlog.next_task():
+                return
+        time.sleep(0.002)
+    raise TimeoutError
+
+
 def files(folder):
     """In the order of their tokens."""
-    from kvcache.files.disk.pieces import read_head
 
     def place(path):
         piece = read_head(str(path)).piece

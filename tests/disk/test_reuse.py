@@ -1,7 +1,5 @@
 """What a pool finds on disk, and what it writes there."""
 
-import time
-
 import mlx.core as mx
 import pytest
 from disk_support import (
@@ -19,18 +17,6 @@ from disk_support import (
 from support import assert_counts_agree, assert_no_page_is_lost
 
 TOKENS = text(0, 700)
-
-
-def settle(pool):
-    """Wait until the writer has done all that is due."""
-    writer, deadline = pool._disk.writer, time.monotonic() + 30
-    while time.monotonic() < deadline:
-        with pool._shared.lock:
-            jobs = writer.backlog.jobs
-            if all(j.used and j.tasks for j in jobs) and not writer.backlog.next_task():
-                return
-        time.sleep(0.002)
-    raise TimeoutError
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -97,7 +97,10 @@ class Backlog:
         idle_at = time.monotonic() + IDLE_SECONDS
         job = Job(key, trail, line, prompt_end, landmarks.common, [prompt_end, *turn], idle_at)
         earlier = [old for old in self.jobs if old.leads_to(key, trail.text, prompt_end)]
-        job.hurried = any(old.hurried for old in earlier)
+        if earlier:  # Where a turn leaves the one before, no other conversation does.
+            known = {end, *(offset for old in earlier for offset in old.branches)}
+            job.branches = tuple(offset for offset in job.branches if offset in known)
+            job.hurried = any(old.hurried for old in earlier)
         for task, blocks in (*self._rows(job), *self._checkpoints(job)):
             job.tasks[task] = None
             job.task_of |= dict.fromkeys(blocks, task)
@@ -163,7 +166,7 @@ class Backlog:
         return None
 
     def goes_on(self, job: Job) -> bool:
-        rows = (row for rows in self._pool.stores.values() for row in rows)
+        rows = (row for key, rows in self._pool.stores.items() if key() for row in rows)
         return job.sequel is not None and any(row.landmarks == job.sequel for row in rows)
 
     def next_task(self) -> tuple[Job, Task] | None:
@@ -208,9 +211,15 @@ class Backlog:
             job.line = line if whole else line[: 1 + matched // BLOCK_TOKENS]
             if (blocks := self._blocks(job, task, first)) is None:
                 return None
-        if task.kind == STATE:
-            return copies.state_out(self._pool.arenas, blocks[0], task.arrays)
-        return copies.rows_out(self._pool.arenas, task.kind, blocks, task.stop - first)
+        arenas, copy = self._pool.arenas, None
+        try:
+            if task.kind == STATE:
+                copy = copies.state_out(arenas, blocks[0], task.arrays)
+            else:
+                copy = copies.rows_out(arenas, task.kind, blocks, task.stop - first)
+        finally:  # No other thread could evaluate these launches.
+            arenas.submit([allocation.ticket for allocation, _ in copy.parts] if copy else ())
+        return copy
 
     def rescue(self, block: int) -> bool:
         """Copy out what is about to be evicted, if it fits. Returns whether any job needed it."""

@@ -1,4 +1,6 @@
-"""Copies between a pool's blocks and the bytes of a file. Callers hold the pool's lock.
+"""Copies between a pool's blocks and the bytes of a file.
+
+Callers hold the pool's lock, and submit the launches before they let it go.
 
 A file's rows are [layers of the kind, heads, tokens, record], whatever the pool's geometry.
 """
@@ -100,13 +102,11 @@ def rows_out(arenas: Arenas, kind: int, blocks: Sequence[int], n_tokens: int) ->
         packed = target.allocate(spec.heads, n_tokens, spec.format)
         target.transfer(arena, packed, moves, spec.heads, spec.format)
         parts.append((packed, n_tokens * spec.token_bytes))
-    arenas.submit([packed.ticket for packed, _ in parts])
     return Copy(parts, spec.format)
 
 
 def state_out(arenas: Arenas, block: int, specs: ArraySpecs) -> Copy:
     shares, n_bytes = arenas.copy_out(block), state_bytes(specs)
-    arenas.submit([share.ticket for share in shares])
     each = len(arenas.blocks.pages_of(block)) * arenas.geometry.arena_page_bytes
     sizes = [min(each, max(n_bytes - i * each, 0)) for i in range(len(shares))]
     return Copy(list(zip(shares, sizes, strict=True)), arenas.page_format)

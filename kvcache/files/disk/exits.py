@@ -4,28 +4,36 @@ import atexit
 import os
 import signal
 import threading
-from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
-_closers: set[Callable[[], object]] = set()
+
+class Closable(Protocol):
+    def close(self) -> bool: ...
+    def stop(self) -> None: ...
 
 
-def add(close: Callable[[], object]) -> None:
-    _closers.add(close)
+_open: set[Closable] = set()
+
+
+def add(tier: Closable) -> None:
+    _open.add(tier)
     # A program's own handler is left alone, and only the main thread may set one.
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         with suppress(ValueError):
             signal.signal(signal.SIGTERM, _on_sigterm)
 
 
-def discard(close: Callable[[], object]) -> None:
-    _closers.discard(close)
+def discard(tier: Closable) -> None:
+    _open.discard(tier)
 
 
 def _close_all() -> None:
     with suppress(KeyboardInterrupt):  # A second Ctrl-C means now.
-        for close in list(_closers):
-            close()
+        for tier in list(_open):
+            tier.close()
+    for tier in list(_open):
+        tier.stop()
 
 
 def _close_and_die() -> None:
@@ -42,7 +50,7 @@ def _on_sigterm(*_: object) -> None:
 
 
 def _in_child() -> None:
-    _closers.clear()
+    _open.clear()
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 

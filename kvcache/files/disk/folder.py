@@ -56,7 +56,7 @@ class Folder:
         self.root, self.path = root, os.path.join(root, _OWN_FOLDER)
         self._index_path = os.path.join(self.path, "index.sqlite")
         self._budget, self._patience = budget, patience
-        self._index: Index | None = None
+        self.connection: Index | None = None
         self._tidied: Index | None = None
         self.on_progress: Callable[[], None] = lambda: None
 
@@ -66,7 +66,7 @@ class Folder:
         return os.path.join(self.path, name)
 
     def close(self) -> None:
-        index, self._index = self._index, None
+        index, self.connection = self.connection, None
         if index is not None:
             index.close()
 
@@ -77,12 +77,12 @@ class Folder:
 
     def existing_index(self) -> Index | None:
         """Writes nothing."""
-        if self._index is None or self._index.replaced:
+        if self.connection is None or self.connection.replaced:
             self.close()
             with suppress(FileNotFoundError, NotADirectoryError):
                 self._check_owner()
-                self._index = Index(self._index_path, self._patience)
-        return self._index
+                self.connection = Index(self._index_path, self._patience)
+        return self.connection
 
     def index(self) -> Index:
         """The index, made if need be and brought in line with the files."""
@@ -94,7 +94,7 @@ class Folder:
             with suppress(FileExistsError):
                 open(self._index_path, "xb", opener=_private).close()
             self._check_owner()
-            index = self._index = Index(self._index_path, self._patience)
+            index = self.connection = Index(self._index_path, self._patience)
         if index is not self._tidied:
             index.set_up()
             self._tidy(index)
@@ -102,7 +102,7 @@ class Folder:
         return index
 
     def discard_index(self) -> None:
-        if self._index is not None and not self._index.replaced:
+        if self.connection is not None and not self.connection.replaced:
             for suffix in "-journal", "":
                 with suppress(FileNotFoundError):
                     os.unlink(self._index_path + suffix)
@@ -119,6 +119,12 @@ class Folder:
 
     def _tidy(self, index: Index) -> None:
         """Take in the files that the index lacks, and drop what killed writers left."""
+        with index.changing():
+            index.now()  # A folder that cannot be written fails here, before it is listed.
+            if self._budget is not None:
+                index.set_budget(self._budget)
+        with suppress(OSError):  # A copy may have lost its mode, and some file systems have none.
+            os.chmod(self.path, 0o700)
         present, known = set(filter(_NAME.fullmatch, os.listdir(self.path))), index.names()
 
         def drop_if_dead(name: str) -> None:
@@ -135,8 +141,6 @@ class Folder:
         self._in_turns(index, unknown, lambda name: self._adopt(index, name))
         with index.changing():
             index.recount()
-            if self._budget is not None:
-                index.set_budget(self._budget)
             self._make_room(index, 0, math.inf)
 
     def _adopt(self, index: Index, name: str) -> None:
@@ -214,8 +218,18 @@ class Folder:
         index = self.index()
         self._in_turns(index, names, lambda name: self._remove(index, name))
 
+    def drop_damaged(self, names: Collection[str]) -> None:
+        """The first is known to be of no use."""
+        for number, name in enumerate(names):
+            with suppress(CacheFileError, OSError):
+                if number:
+                    pieces.verify(self.file(name))
+                    self.on_progress()
+                    continue
+            self.remove([name])
+
     def strangers(self, index: Index) -> list[str]:
         """What else lies in the tier's own folder."""
         known = index.names()
         own = os.path.basename(self._index_path)
-        return [n for n in os.listdir(self.path) if n not in known and not n.startswith(own)]
+        return [n for n in os.listdir(self.path) if n not in known and not n.startswith((own, "."))]

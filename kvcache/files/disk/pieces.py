@@ -94,6 +94,10 @@ class Head(NamedTuple):
     n_bytes: int
     checksums: list[int]
 
+    def compare(self, checksums: list[int]) -> None:
+        if checksums != self.checksums:
+            raise CacheFileError("its checksum does not match, so it was altered")
+
     def encode(self) -> bytes:
         fields = self.piece._asdict() | {"bytes": self.n_bytes, "checksums": self.checksums}
         tokens = self.piece.tokens
@@ -167,6 +171,12 @@ def read_segment(path: str, from_end: int, into: memoryview) -> int:
         if place < 0 or os.preadv(file, [into], place) != len(into):
             raise CacheFileError("it is truncated")
     return zlib.crc32(into)
+
+
+def verify(path: str) -> None:
+    head, buffer = read_head(path), memoryview(bytearray(SEGMENT_BYTES))
+    lefts = range(head.n_bytes, 0, -SEGMENT_BYTES)
+    head.compare([read_segment(path, left, buffer[:left]) for left in lefts])
 
 
 def is_ours(path: str) -> bool:

@@ -174,8 +174,7 @@ class Restoration:
             or piece.tokens[:shared] != trail.tokens(span)[:shared]
         ):
             raise CacheFileError("it belongs to other tokens, weights or layers")
-        if [*map(result, reading.checksums)] != head.checksums:
-            raise CacheFileError("its checksum does not match, so it was altered")
+        head.compare([*map(result, reading.checksums)])
         return head
 
     def _copy_in(self, reading: _Reading, head: Head) -> None:
@@ -199,6 +198,9 @@ class Restoration:
                 reading.tickets = copies.rows_in(arenas, read.kind, data, stretches)
 
         self._change(launch)
+
+    def unverified(self) -> list[str]:
+        return [read.entry.name for read in self._reads[len(self.verified) :]]
 
     def publish(self) -> None:
         """Index as much as was verified. The blocks stay held until end()."""

@@ -39,6 +39,7 @@ REST_SECONDS = 30.0
 """How long a disk that was too slow is not read."""
 STALL_SECONDS = 20.0
 """flush() gives up once nothing was written for so long."""
+_LAST_FILE_SECONDS = 1.0
 _ATTEMPTS = 3
 
 
@@ -84,7 +85,7 @@ class Tier:
         self.root, self.reused_tokens, self._closing = root, 0, False
         self.writer.on_end = self._end
         pool.blocks.before_evict = self._before_evict
-        exits.add(self.close)
+        exits.add(self)
         self.writer.thread.start()
 
     @property
@@ -143,7 +144,7 @@ class Tier:
         except Exception as error:
             self.writer.complain(f"Cannot search {self._folder.root}: {error}.")
             if is_damage(error) or isinstance(error, TypeError | ValueError):
-                self.writer.do(partial(self.writer.mend, error))
+                self.writer.do(partial(self.writer.mend, error, self._folder.connection))
             return None
         if hit is None or (hit.n_tokens <= own.n_tokens and hit.n_matched <= own.n_matched):
             return None
@@ -233,8 +234,8 @@ class Tier:
             self._rest()
         change(attempt.publish)
         self.writer.do(partial(self.writer.renew, [read.entry.name for read in attempt.verified]))
-        if attempt.unusable is not None:
-            self.writer.do(partial(self.writer.folder.remove, [attempt.unusable]))
+        if attempt.unusable is not None:  # Damage seldom comes alone.
+            self.writer.do(partial(self.writer.folder.drop_damaged, attempt.unverified()))
         return attempt.unusable
 
     def released(self, key: Key, text: bytes, landmarks: Landmarks) -> None:
@@ -261,8 +262,8 @@ class Tier:
     def wait(self, flush: bool, end: bool = False) -> bool:
         """Until the writer has done its chores and, with `flush`, its backlog."""
         writer, done = self.writer, threading.Event()
-        if os.getpid() != self._process:
-            return False
+        if writer.stopped or not writer.thread.is_alive():
+            return True
         lost, written, began = writer.n_lost, writer.written_bytes, time.monotonic()
         with self._pool.lock:
             n_bytes = sum(task.n_bytes for job in writer.backlog.jobs for task in job.tasks)
@@ -280,10 +281,16 @@ class Tier:
 
     def close(self) -> bool:
         self._closing = True
-        try:
-            return self.wait(flush=True, end=True)
-        finally:
-            exits.discard(self.close)
+        if not (whole := self.wait(flush=True, end=True)):
+            self.stop()
+        return whole
+
+    def stop(self) -> None:
+        """Write no further file. A thread that is inside MLX when Python ends would abort it."""
+        self.writer.stopped = True
+        self.writer.do()
+        self.writer.thread.join(_LAST_FILE_SECONDS)
+        exits.discard(self)
 
     def abandon(self) -> None:
         """Close without waiting, for a pool that was dropped."""
@@ -296,7 +303,7 @@ class Tier:
         self._readers.close()
         self.writer.on_end = lambda: None  # Without this cycle, the pool's memory goes at once.
         self.writer.folder.on_progress = lambda: None
-        exits.discard(self.close)
+        exits.discard(self)
 
     def _close_folder(self) -> None:
         with self._searching:

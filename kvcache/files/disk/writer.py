@@ -37,7 +37,7 @@ class Writer:
         """The models and the namespace of each clear() that has not reached the disk."""
         self._chores: SimpleQueue[Chore | None] = SimpleQueue()
         self._flushes: list[threading.Event] = []
-        self._ending, self._rest_until = False, 0.0
+        self.stopped, self._ending, self._rest_until = False, False, 0.0
         self._said: dict[str, float] = {}
         folder.on_progress = self._note_progress
         self.thread = threading.Thread(target=self._run, name="kvcache writer", daemon=True)
@@ -46,7 +46,7 @@ class Writer:
 
     def do(self, chore: Chore | None = None) -> None:
         """Have the thread do this, and look at the backlog. Safe even in a finalizer."""
-        self._chores.put(chore)
+        self._chores.put(None if self.stopped else chore)
 
     def flush(self, done: threading.Event, end: bool) -> None:
         """A chore."""
@@ -67,7 +67,7 @@ class Writer:
 
     def _run(self) -> None:
         wait: float | None = 0
-        while True:
+        while not self.stopped:
             with suppress(Empty):
                 chore = self._chores.get(timeout=wait)
                 if chore is not None:
@@ -75,13 +75,16 @@ class Writer:
                 wait = 0
                 continue
             wait = self._step()
-            if wait != 0 and not any(job.hurried for job in self.backlog.jobs):
-                if self.clearing and self._flushes:
+            if self._flushes and not any(job.hurried for job in self.backlog.jobs):
+                if self.clearing:
                     self._safely(self.clear)
                 if self._ending:
                     break
                 while self._flushes:
                     self._flushes.pop().set()
+        self.stopped = True
+        self.backlog.forget(None)
+        self._chores = SimpleQueue()  # What is left there refers to the pool's memory.
         self.folder.close()
         self.on_end()
         mx.clear_streams()
@@ -102,8 +105,11 @@ class Writer:
         finally:
             self._note_progress()
 
-    def mend(self, error: BaseException) -> None:
+    def mend(self, error: BaseException, damaged: Index | None = None) -> None:
+        if damaged is not None and damaged.replaced:
+            return
         self.complain(f"The index in {self.folder.path} is damaged ({error}). Building it again.")
+        self.folder.existing_index()
         self.folder.discard_index()
         self.folder.index()
 
@@ -175,6 +181,9 @@ class Writer:
             survey = self._survey(job, index)
             left = [t for t in list(job.tasks) if self._lacking(survey, t, found) is not None]
             worthwhile = self._state_is_worthwhile(survey, left)
+        if gone := [name for name in found if not os.path.exists(self.folder.file(name))]:
+            self.folder.remove(gone)
+            return  # It is sifted again.
         with index.changing():
             used = index.now()
             index.renew(found.items(), used)
