@@ -91,8 +91,8 @@ def _layer(
 ) -> StockLayer:
     if name not in ("KVCache", "RotatingKVCache", "QuantizedKVCache"):
         raise CacheFileError(
-            f"layer {i} is an mlx-lm {name}, which is no plain key-value cache. Open it with "
-            "mlx-lm's load_prompt_cache()"
+            f"layer {i} has the class {name}, and not all layers are plain key-value caches. "
+            "Import kvcache.lm, and open it with mlx-lm's load_prompt_cache()"
         )
     if old_numbers is None:
         fields = range(2, {"KVCache": 3, "QuantizedKVCache": 5, "RotatingKVCache": 6}[name])

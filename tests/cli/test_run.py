@@ -1,13 +1,14 @@
 """`kvcache run`."""
 
 import importlib
+import json
 import re
 import sys
 from types import SimpleNamespace
 
 import pytest
+from local_server import save_tiny_model
 from mlx_lm import utils
-from serving import save_tiny_model
 
 from kvcache import KVCache
 from kvcache.cli.main import main
@@ -18,7 +19,11 @@ QUIET = "--verbose", "False", "--max-tokens", "8"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return str(save_tiny_model(tmp_path_factory.mktemp("model")))
+    folder = save_tiny_model(tmp_path_factory.mktemp("model"))
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    del settings["auto_map"]  # mlx-lm's benchmark would look for the code that it names.
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
 
 
 @pytest.fixture
