@@ -100,7 +100,10 @@ def scores_of(
     The query heads of a group are stacked as extra queries, so the keys are read once, in place.
     """
     stacked = (queries * scoring.scale).reshape(*keys.shape[:2], -1, queries.shape[3])
-    if scoring.latent:
+    if scoring.latent and stacked.shape[2] > stacked.shape[3]:
+        # With so many queries a copy of the tokens is smaller than a second pass over the scores.
+        scores = stacked @ mx.concatenate([keys, values], axis=-1).swapaxes(2, 3)
+    elif scoring.latent:
         content, position = mx.split(stacked, [keys.shape[3]], axis=-1)
         scores = mx.addmm(position @ values.swapaxes(2, 3), content, keys.swapaxes(2, 3))
     else:

@@ -18,7 +18,7 @@ from ..targets.base import Region, Scoring, Target
 from ..targets.plan import Plan, RowPlan
 from .attention import causal_attention, scores_of, weighted
 
-_LEAST_TOKENS = 64  # in a part, however many queries there are
+_TILE = 64  # Tokens are cut at multiples of this, since ragged matrix products are slower.
 _ADVANCE = 1  # Pieces that may be running while the next is built.
 
 
@@ -59,6 +59,7 @@ class Pieces:
         # Scores and weights exist side by side, and capped ones are float32.
         self._score = 2 * (4 if scoring.softcap else plan.spec.format.dtype.size)
         self._parts: dict[tuple[int, int, int], Plan] = {}
+        self._tables: dict[int, mx.array] = {}
         self._running: list[mx.array] = []
         self._shared: dict[object, mx.array] = {}
 
@@ -112,7 +113,9 @@ class Pieces:
             if plan.table is None:
                 index, table = (row.row * plan.spec.heads + head) // n_heads, None
             else:
-                index, table = row.row, plan.table + head * plan.piece_tokens
+                if head not in self._tables:
+                    self._tables[head] = plan.table + head * plan.piece_tokens
+                index, table = row.row, self._tables[head]
             rows = [RowPlan(index, 0, stop - first, row.phase + first)]
             self._parts[key] = Plan(_with_heads(plan.spec, n_heads), rows, table, plan.piece_tokens)
         return self._parts[key]
@@ -143,15 +146,18 @@ class Pieces:
     def _one_head(
         self, region: Region, row: RowPlan, head: int, queries: mx.array, sinks: mx.array | None
     ) -> mx.array:
-        size, end = max(budget() // self._token_bytes(row), _LEAST_TOKENS), row.start + row.count
-        # Every query sees the history and the first new token, so only the rest needs a mask.
-        cuts = *range(0, row.start + 1, size), *range(row.start + 1, end, size), end
+        size, end = (
+            max(budget() // self._token_bytes(row) // _TILE, 1) * _TILE,
+            row.start + row.count,
+        )
+        seen_by_all = row.start // _TILE * _TILE
+        cuts = *range(0, seen_by_all, size), *range(seen_by_all, end, size), end
         out = mx.array(0.0)
         log_total = mx.array(-mx.inf) if sinks is None else sinks.astype(mx.float32)[:, None, None]
         for first, stop in pairwise(cuts):
             keys, values, _ = self._target.gather(region, self._part(row, head, 1, first, stop))
             mask = None
-            if first > row.start:
+            if stop > row.start + 1:
                 mask = mx.arange(first, stop) <= mx.arange(row.start, end)[:, None]
             scores = scores_of(queries, keys, values, mask, self._scoring)
             weights = mx.softmax(scores, axis=-1, precise=True)

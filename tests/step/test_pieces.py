@@ -19,6 +19,7 @@ KIB = 1024
 def budget(monkeypatch):
     """Sets the budget, and returns the (heads, tokens) of each piece that is gathered."""
     monkeypatch.setattr(KernelTarget, "beats_gathering", lambda *_: False)
+    monkeypatch.setattr(pieces, "stock_fuses", lambda *_: False)
     parts, part = [], pieces.Pieces._part
 
     def noting(self, row, head, n_heads, first, stop):
@@ -65,7 +66,7 @@ def test_pieces_of_tokens(make, budget, shape, scoring):
     parts, pair = budget(1), Pair(make, dtype=F32, n_rows=2, **shape)
     pair.append(100, [100, 0])
     pair.check(70, [70, 9], **scoring)
-    assert parts[:4] == [(1, 64), (1, 37), (1, 64), (1, 5)]
+    assert parts[:3] == [(1, 64), (1, 64), (1, 42)]
     pair.check(9, append=False, **scoring)
     assert pair.cache.offsets == [170, 9]
 
@@ -83,13 +84,14 @@ def test_pieces_are_joined_finely_where_scores_are_large(budget):
 def test_the_temporary_does_not_grow_with_the_history(target, budget, paged):
     budget(128 * KIB)
     queries, peaks = mx.ones((1, 4, 16, 64), mx.float32), []
-    for n in (1024, 4096):
+    for n in (1024, 8192):
         size = {"max_bytes": 2**23} if paged else {"capacity": n}
         cache = new_cache(paged, n_kv_heads=1, head_dim=64, dtype=mx.float32, **size)
         cache.append(0, *[mx.ones((1, 1, n, 64))] * 2)
         mx.eval(cache.state, queries)
         peaks.append(peak_of(lambda cache=cache: cache.attend(0, queries, softcap=9)))
-    assert max(peaks) < 4 * 128 * KIB  # All at once, the longer takes 2 to 4 MiB.
+    # A GPU holds all that two pieces compute until they end. At once, the longer takes 4 MiB.
+    assert max(peaks) < 6 * 128 * KIB
 
 
 def test_stock_attention_is_known_to_fuse_where_it_does():
