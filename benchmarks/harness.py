@@ -25,7 +25,7 @@ MODE = os.environ.get("KVCACHE_BENCH") or ("real" if ON_GPU else "tiny")
 TINY = MODE == "tiny"
 """Sizes that a CPU runs in seconds. They show that a suite works, and their times mean nothing."""
 WARMING = MODE == "warm"
-"""Real shapes, once each and beside other suites, only to fill the compilers' caches."""
+"""Real shapes, once each and beside other suites, only to compile."""
 if ON_GPU:  # An automatic choice may take `ops`, after a race that other suites disturbed.
     os.environ.setdefault("KVCACHE_TARGET", "metal" if mx.metal.is_available() else "cuda")
     # The self-test lies outside every timed region, and on CUDA it compiles for a minute.
@@ -34,9 +34,9 @@ if ON_GPU:  # An automatic choice may take `ops`, after a race that other suites
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
-    """All of a suite's cases, or while warming this process's part of them: see run.py."""
+    """All of a suite's cases, or under --warm this process's part of them: see run.py."""
     part, n_parts = map(int, os.environ.get("KVCACHE_BENCH_PART", "0/1").split("/"))
-    return items[part::n_parts]
+    return items[len(items) * part // n_parts : len(items) * (part + 1) // n_parts]
 
 
 def sized(real: T, tiny: T) -> T:

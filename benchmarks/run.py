@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+import traceback
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,30 @@ SUITES = [
     "disk",
     "disk_counts",
 ]
-WARMERS = {"families": 7, "attention": 2}
-"""Processes among which --warm divides the cases that a suite passes through harness.share()."""
+PARTS = {"families": 7, "prefill": 2, "attention": 2}
+"""Under --warm, so many processes divide the cases that a suite passes through harness.share()."""
 
 
-def _run_suite(name: str, rows: Path) -> None:
+def _warm_up(name: str) -> None:
+    """Run the suite once in its small form, and forget its modules but not what they compiled."""
+    mode, os.environ["KVCACHE_BENCH"] = os.environ["KVCACHE_BENCH"], "warm"
+    clean = importlib.import_module("harness").clean
+    try:
+        list(importlib.import_module(f"suite_{name}").run())
+    except Exception:  # It may have lacked only the memory that other suites held.
+        traceback.print_exc()
+    for path in Path(__file__).parent.glob("*.py"):
+        if (module := sys.modules.get(path.stem)) and Path(module.__file__).samefile(path):
+            del sys.modules[path.stem]
+    os.environ["KVCACHE_BENCH"] = mode
+    clean()
+
+
+def _run_suite(name: str, folder: Path, warm: bool) -> None:
     """In the suite's own process. Each row is saved at once, so that a crash loses no other."""
+    faulthandler.register(signal.SIGTERM, chain=True)  # A suite that is stopped says where it was.
+    if warm:
+        _warm_up(name)
     import harness
     import mlx.core as mx
 
@@ -50,54 +68,79 @@ def _run_suite(name: str, rows: Path) -> None:
     }
     found: dict[str, Any] = {"about": about, "rows": []}
     suite = importlib.import_module(f"suite_{name}")
-    faulthandler.register(signal.SIGTERM, chain=True)  # A suite that is stopped says where it was.
+    (folder / "ready").touch()
     if not sys.stdin.readline():  # Its turn has come, unless the runner has gone.
         return
     for row in suite.run():
         found["rows"].append(dataclasses.asdict(row))
-        rows.write_text(json.dumps(found))
+        (folder / "rows.json").write_text(json.dumps(found))
         target = "" if row.target is None else f"target {row.target:.3g} {row.verdict}"
         print(
-            f"{row.name:56} {row.ours:9.1f} {row.peer:9.1f} {row.unit:3} {row.ratio:6.2f}x "
+            f"{row.name:56} {row.ours:9.2f} {row.peer:9.2f} {row.unit:3} {row.ratio:6.2f}x "
             f"{row.meaning}{' (CUDA only)' * row.cuda_only} {target}",
             flush=True,
         )
 
 
-class _Process:
-    """A suite's process, which does its imports at once and then waits for run()."""
+class _Part:
+    """A process that gets ready at once, and times its part of a suite when run() is called."""
 
-    def __init__(self, name: str, mode: str, part: str = "0/1") -> None:
-        self.name, self._folder = f"{name} {part}", tempfile.TemporaryDirectory()
-        self._rows = Path(self._folder.name, "rows.json")
-        self._process = subprocess.Popen(
-            [sys.executable, __file__, "--only", name, "--rows", str(self._rows)],
-            env=os.environ | {"KVCACHE_BENCH": mode, "KVCACHE_BENCH_PART": part},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL if mode == "warm" else None,
-        )
+    def __init__(self, name: str, part: str, tiny: bool) -> None:
+        self.name, self._folder = name, tempfile.TemporaryDirectory()
+        self._settings = {"KVCACHE_BENCH": "tiny" * tiny, "KVCACHE_BENCH_PART": part}
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, *flags: str) -> subprocess.Popen[bytes]:
+        command = [sys.executable, __file__, "--only", self.name, "--in", self._folder.name, *flags]
+        environment = os.environ | self._settings
+        self._process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
+        return self._process
+
+    @property
+    def warming(self) -> bool:
+        running = self._process is not None and self._process.poll() is None
+        return running and not Path(self._folder.name, "ready").exists()
+
+    def stop(self) -> None:
+        if self._process is not None:
+            self._process.terminate()
+            self._process.wait()
 
     def run(self, limit: float) -> dict[str, Any]:
-        start, process = time.perf_counter(), self._process
+        process = self._process
+        if process is None or process.poll() is not None:
+            process = self.start()
         try:
             process.communicate(b"\n", limit)
             failure = f"exit status {process.returncode}" if process.returncode else None
         except subprocess.TimeoutExpired:
-            process.terminate()
-            process.wait()
+            self.stop()
             failure = f"stopped after {limit:g} s"
         with self._folder:
-            found = json.loads(self._rows.read_text()) if self._rows.exists() else {"rows": []}
-        return found | {"failure": failure, "seconds": round(time.perf_counter() - start, 1)}
+            rows = Path(self._folder.name, "rows.json")
+            found = json.loads(rows.read_text()) if rows.exists() else {}
+        return found | {"failure": failure}
 
 
-def _warm(names: list[str], limit: float) -> None:
-    """On CUDA each kernel takes seconds to compile, and the compiler remembers it on disk."""
-    counts = {name: WARMERS.get(name, 1) for name in names}
-    jobs = [_Process(name, "warm", f"{i}/{n}") for name, n in counts.items() for i in range(n)]
-    with ThreadPoolExecutor(len(jobs) + 1) as threads:
-        for job, end in zip(jobs, threads.map(lambda job: job.run(limit), jobs), strict=True):
-            print(f"Warmed {job.name}: {end['failure'] or end['seconds']}", flush=True)
+def _warm(parts: list[_Part], limit: float) -> None:
+    start = time.perf_counter()
+    for part in parts:
+        part.start("--warm", str(limit))
+    while any(part.warming for part in parts) and time.perf_counter() - start < limit:
+        time.sleep(0.2)
+    for part in parts:
+        if part.warming:  # It would disturb the others, so it starts again when its turn comes.
+            part.stop()
+    print(f"Warmed for {time.perf_counter() - start:.0f} s.", flush=True)
+
+
+def _collect(parts: list[_Part], limit: float) -> dict[str, Any]:
+    start, rows, suite = time.perf_counter(), [], {"failure": None}
+    for part in parts:
+        found = part.run(limit)
+        rows += found.get("rows", [])
+        suite |= found | {"failure": found["failure"] or suite["failure"]}
+    return suite | {"rows": rows, "seconds": round(time.perf_counter() - start, 1)}
 
 
 def main() -> None:
@@ -107,26 +150,28 @@ def main() -> None:
     add("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     add("--tiny", action="store_true", help="sizes that only show that it works, as on a CPU")
     add("--warm", type=float, metavar="SECONDS", help="first compile all suites side by side")
-    add("--limit", type=float, default=900, metavar="SECONDS", help="the most for one suite")
-    add("--rows", type=Path, help=argparse.SUPPRESS)
+    add("--limit", type=float, default=900, metavar="SECONDS", help="the most for one process")
+    add("--in", type=Path, dest="folder", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.rows:
-        return _run_suite(args.only[0], args.rows)
+    if args.folder:
+        return _run_suite(args.only[0], args.folder, bool(args.warm))
 
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "results.json"
     results = json.loads(path.read_text()) if path.exists() else {}
-    mode, waiting = "tiny" if args.tiny else "", {}
+    counts = {name: PARTS.get(name, 1) if args.warm else 1 for name in args.only}
+    parts = {
+        name: [_Part(name, f"{i}/{n}", args.tiny) for i in range(n)] for name, n in counts.items()
+    }
     if args.warm:
-        waiting = {name: _Process(name, mode) for name in args.only}
-        _warm(args.only, args.warm)
-    for name in tqdm(args.only, "Suites", disable=None):
+        _warm([part for own in parts.values() for part in own], args.warm)
+    for name, own in tqdm(parts.items(), "Suites", disable=None):
         tqdm.write(f"\n{name:56} {'kvcache':>9} {'peer':>9}")
         sys.stdout.flush()
-        results[name] = (waiting.get(name) or _Process(name, mode)).run(args.limit)
+        results[name] = _collect(own, args.limit)
         path.write_text(json.dumps(results, indent=1))
-    print(f"\nWrote {path}:", ", ".join(f"{n} {results[n]['seconds']} s" for n in args.only))
-    if failed := [f"{n} ({results[n]['failure']})" for n in args.only if results[n]["failure"]]:
+    print(f"\nWrote {path}:", ", ".join(f"{n} {results[n]['seconds']} s" for n in parts))
+    if failed := [f"{n} ({results[n]['failure']})" for n in parts if results[n]["failure"]]:
         sys.exit(f"These suites did not finish: {', '.join(failed)}.")
 
 

@@ -13,7 +13,6 @@ import mlx.core as mx
 import mlx.nn as nn
 from harness import (
     MODE,
-    WARMING,
     K,
     Result,
     clean,
@@ -30,9 +29,8 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 import kvcache.lm
 
-_LENGTH = sized(4 * K if WARMING else 64 * K, 128)
+_LENGTH = sized(64 * K, 128)
 _ROOM = sized(200, 32)  # Decoding starts this far below the length, and stays below it.
-_CHUNK = 8 * K
 _SMALL = {
     "hidden_size": sized(1024, 64),
     "intermediate_size": 128,
@@ -123,16 +121,14 @@ def _held_bytes(tokens: dict[int, tuple[int, mx.array, mx.array]], more: int = 0
 def decoder(model: Any, tokens: dict[int, tuple[int, mx.array, mx.array]]) -> Callable[[], Any]:
     """On a cache filled with noise, which is quicker than a real prefill."""
     caches, noise = make_prompt_cache(model), {}
-    for done in range(0, _LENGTH - _ROOM, _CHUNK):
-        n = min(_CHUNK, _LENGTH - _ROOM - done)
-        for i, (_, *token) in tokens.items():
-            shapes = [(*x.shape[:2], n, x.shape[3]) for x in token]
-            for shape in set(shapes) - noise.keys():
-                noise[shape] = mx.random.normal(shape, mx.bfloat16)
-            if isinstance(caches[i], KVCache | RotatingKVCache):
-                mx.async_eval(caches[i].update_and_fetch(*map(noise.get, shapes)))
-            else:
-                caches[i].group.cache.append(caches[i].index, *map(noise.get, shapes))
+    for i, (_, *token) in tokens.items():
+        shapes = [(*x.shape[:2], _LENGTH - _ROOM, x.shape[3]) for x in token]
+        for shape in set(shapes) - noise.keys():
+            noise[shape] = mx.random.normal(shape, mx.bfloat16)
+        if isinstance(caches[i], KVCache | RotatingKVCache):
+            mx.async_eval(caches[i].update_and_fetch(*map(noise.get, shapes)))
+        else:
+            caches[i].group.cache.append(caches[i].index, *map(noise.get, shapes))
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
 
 
@@ -145,7 +141,7 @@ def _family(
     stock = build(model_type, n_layers, settings)
     mx.eval(weights := stock.parameters())
     tokens = _tokens(stock)
-    pool_bytes = int(1.05 * _held_bytes(tokens, _CHUNK + K)) + 2**26
+    pool_bytes = int(1.05 * _held_bytes(tokens, K)) + 2**26
     ways = {"": {}, ", pooled": {"max_bytes": pool_bytes}, ", on ops": {"target": "ops"}}
     decoders = []
     for options in ways.values():

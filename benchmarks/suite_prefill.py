@@ -1,11 +1,13 @@
 """Many new tokens on a long history: the time, and the memory beside the cache."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import mlx.core as mx
-from harness import K, Result, clean, seconds, size_name, sized
+from harness import MODE, K, Result, clean, seconds, share, size_name, sized
 from mlx_lm.models import cache as stock
 
 from kvcache import KVCache
@@ -13,7 +15,7 @@ from kvcache.step import pieces
 
 _HISTORY = sized(64 * K, 256)
 _CHUNKS = sized((256, 2 * K), (72, 96))
-_LAYERS = sized(4, 2)
+_LAYERS = 4 if MODE == "real" else 1
 _MAC_BUDGET = sized(2**28, 2**16)  # a piece on a Mac of 16 GB
 Shape = tuple[int, int, int]
 _LLAMA: Shape = sized((32, 8, 128), (4, 2, 32))  # query heads, KV heads, head size
@@ -90,9 +92,10 @@ def _formats(n_new: int) -> Iterator[Result]:
 
 def _forced(n_new: int) -> Iterator[Result]:
     work, name = (_QWEN, _HISTORY, n_new), _name(n_new, _HISTORY, _QWEN)
-    steps = [_ours(*work), _stock(*work)]
-    if mx.default_device() == mx.gpu:
-        steps.append(_stock(*work, force_fused=True))
+    steps, forcing = [_ours(*work), _stock(*work)], _stock(*work, force_fused=True)
+    with suppress(ValueError):  # Only Metal has a kernel to force at this size.
+        mx.eval(forcing())
+        steps.append(forcing)
     ours, peer, *forced = _milliseconds(*steps)
     yield Result(name, ours, peer, "ms", 0.95)
     for own in forced:
@@ -108,11 +111,9 @@ def _small_pieces(shape: Shape, history: int, n_new: int) -> Iterator[Result]:
 
 
 def run() -> Iterator[Result]:
-    for n_new in _CHUNKS:
+    cases = [partial(_formats, n_new) for n_new in _CHUNKS] + [partial(_forced, _CHUNKS[1])]
+    for shape, history in (_LLAMA, 2 * _HISTORY), (_GEMMA, _HISTORY // 4), (_GEMMA, _HISTORY // 2):
+        cases.append(partial(_small_pieces, shape, history, _CHUNKS[1]))
+    for case in share(cases):
         clean()
-        yield from _formats(n_new)
-    yield from _forced(_CHUNKS[1])
-    yield from _small_pieces(_LLAMA, 2 * _HISTORY, _CHUNKS[1])
-    for history in (_HISTORY // 4, _HISTORY // 2):
-        clean()
-        yield from _small_pieces(_GEMMA, history, _CHUNKS[1])
+        yield from case()
