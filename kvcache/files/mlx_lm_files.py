@@ -90,8 +90,9 @@ def _layer(
     name: str, i: int, tensors: Mapping[str, mx.array], old_numbers: dict[str, str] | None
 ) -> StockLayer:
     if name not in ("KVCache", "RotatingKVCache", "QuantizedKVCache"):
+        kind = "kvcache's" if name in (ADAPTER_CLASS, "StateLayer") else "an mlx-lm"
         raise CacheFileError(
-            f"layer {i} has the class {name}, and not all layers are plain key-value caches. "
+            f"layer {i} is {kind} {name}, and not all layers are plain key-value caches. "
             "Import kvcache.lm, and open it with mlx-lm's load_prompt_cache()"
         )
     if old_numbers is None:
