@@ -16,7 +16,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from kvcache.lm import attach, detach
-from kvcache.lm.families import FAMILIES, latent
+from kvcache.lm.families import FAMILIES, latent, replacement
 from kvcache.lm.families.replacement import Replaced
 
 NAMES = [name.partition(".")[0] for name in FAMILIES]
@@ -40,7 +40,8 @@ def tiny():
 @pytest.fixture
 def expanding(monkeypatch):
     """Calls of more than four tokens expand the history, seven tokens at a time."""
-    monkeypatch.setattr(latent, "_expands", lambda module, n_new, n_held: n_new > 4)
+    monkeypatch.setattr(replacement, "MOST_FUSED", 4)
+    monkeypatch.setattr(latent, "_expands", lambda module, n_new, n_held: True)
     monkeypatch.setattr(latent, "_LARGEST_PIECE", 7)
 
 
@@ -79,6 +80,18 @@ def test_latents_in_a_window_are_the_same_expanded_and_absorbed(tiny, request):
     absorbed = one_row(model)
     request.getfixturevalue("expanding")
     assert distance(one_row(model), absorbed) < 1e-4 < 0.01 < distance(absorbed, whole)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16], ids=str)
+def test_a_short_row_sees_none_of_the_first_pieces(tiny, expanding, dtype):
+    model = tiny("deepseek_v3", first_k_dense_replace=2)
+    model.set_dtype(dtype)
+    wanted = mx.concatenate([logits(model, fed(model, PROMPT[:n]), PROMPT[:6]) for n in (30, 2)])
+    attach(model, target="ops")
+    rows = [fed(model, PROMPT[:n]) for n in (30, 2)]
+    batch = [layers[0].merge(layers) for layers in zip(*rows, strict=True)]
+    got = model(mx.array([PROMPT[:6]] * 2), cache=batch)
+    assert distance(got, wanted) < (1e-4 if dtype == mx.float32 else 0.01)
 
 
 def test_a_latent_is_stored_once(tiny):

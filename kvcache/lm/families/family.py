@@ -19,8 +19,8 @@ class History(Protocol):
     def extend(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array, CausalMask]:
         """Store the tokens, and give all that they see."""
 
-    def prefers(self, extending: Callable[[int], bool]) -> bool:
-        """Whether to extend(). `extending` answers that, given the number of tokens held."""
+    def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
+        """Whether to extend(). `cheaper` tells, given the module and the tokens new and held."""
 
 
 Family = Callable[..., mx.array]

@@ -15,7 +15,6 @@ import mlx.core as mx
 from ..masks import CausalMask
 from .family import History, join_heads, split_heads
 
-_ALWAYS_ABSORBED = 64  # tokens: such calls can be fused, and are not bound by arithmetic
 _PIECE_SCORES = 2**27  # of all rows and heads, at a time
 _LEAST_PIECE, _LARGEST_PIECE = 512, 8192  # tokens
 
@@ -27,40 +26,56 @@ def _expands(module: Any, n_new: int, n_held: int) -> bool:
     per stored token instead. On a long history that wins from 171 new tokens at DeepSeek-V3's
     sizes, and from 399 at GLM-4.7-Flash's.
     """
-    if n_new <= _ALWAYS_ABSORBED:
-        return False
     rank, expanded = module.kv_lora_rank, module.qk_nope_head_dim + module.v_head_dim
     return n_new * (n_held + n_new) * (2 * rank - expanded) > n_held * rank * expanded
 
 
-@mx.compile
-def _weights(scores: mx.array, top: mx.array) -> mx.array:
-    return mx.exp(scores.astype(mx.float32) - top).astype(scores.dtype)
+def _keys_and_values(module: Any, latent: mx.array, rotary: mx.array) -> tuple[mx.array, mx.array]:
+    content = module.embed_q(latent, transpose=False)
+    position = mx.broadcast_to(rotary, (*content.shape[:3], rotary.shape[3]))
+    return mx.concatenate([content, position], axis=-1), module.unembed_out(latent)
 
 
 def _expanded(
     module: Any, queries: mx.array, latent: mx.array, rotary: mx.array, mask: CausalMask
 ) -> mx.array:
-    """A running softmax over pieces of the history, so that no temporary grows with it."""
-    queries = queries * module.scale
+    """Attention over pieces of the history, so that no temporary grows with it."""
     n_queries, n_keys = queries.size // queries.shape[3], latent.shape[2]
-    step = min(max(_PIECE_SCORES // n_queries, _LEAST_PIECE), _LARGEST_PIECE)
-    top, sums = mx.array(mx.finfo(mx.float32).min), mx.array(0.0)
+    # Matrix products are slower on odd sizes.
+    step = min(max(_PIECE_SCORES // n_queries // _LEAST_PIECE, 1) * _LEAST_PIECE, _LARGEST_PIECE)
+    if n_keys <= step:
+        whole = _keys_and_values(module, latent, rotary)
+        return mx.fast.scaled_dot_product_attention(
+            queries, *whole, scale=module.scale, mask=mask.value
+        )
+    queries, out, total = queries * module.scale, mx.array(0.0), mx.array(-mx.inf)
     for start in range(0, n_keys, step):
-        stop = min(start + step, n_keys)
-        # Otherwise MLX may expand many pieces before it has summed the first.
-        piece = mx.depends(latent[:, :, start:stop], sums)
-        content, values = module.embed_q(piece, transpose=False), module.unembed_out(piece)
-        position = mx.broadcast_to(rotary[:, :, start:stop], (*content.shape[:3], rotary.shape[3]))
-        scores = queries @ mx.concatenate([content, position], axis=-1).swapaxes(2, 3)
-        if (visible := mask.between(start, stop)) is not None:
-            scores = mx.where(visible, scores, -mx.inf)
-        # The weights add up to about 1 at most, which keeps their sums within float16.
-        before, top = top, mx.maximum(top, mx.logsumexp(scores, axis=-1, keepdims=True))
-        weights = _weights(scores, top)
-        total = weights @ mx.ones((stop - start, 1), weights.dtype)
-        sums = sums * mx.exp(before - top) + mx.concatenate([weights @ values, total], axis=-1)
-    return (sums[..., :-1] / sums[..., -1:]).astype(queries.dtype)
+        piece = slice(start, min(start + step, n_keys))
+        keys, values = _keys_and_values(module, latent[:, :, piece], rotary[:, :, piece])
+        scores = queries @ keys.swapaxes(2, 3)
+        if (visible := mask.between(piece.start, piece.stop)) is not None:
+            scores = mx.where(visible, scores, mx.finfo(scores.dtype).min)
+        weights = mx.softmax(scores, axis=-1, precise=True)
+        tops = (x.max(axis=-1, keepdims=True) for x in (scores, weights))
+        before, (out, total) = out, _merged(out, total, weights @ values, *tops)
+        # A GPU keeps every temporary until its batch of work ends. So two pieces run at most.
+        del keys, values, scores, weights
+        mx.async_eval(out, total)
+        mx.eval(before)
+    return out.astype(queries.dtype)
+
+
+@mx.compile
+def _merged(
+    out: mx.array, total: mx.array, piece: mx.array, top_score: mx.array, top_weight: mx.array
+) -> tuple[mx.array, mx.array]:
+    """`total` is the logarithm of the softmax's denominator.
+
+    That of a piece follows from any score and its weight. mx.logsumexp would round it to 16 bits.
+    """
+    own = top_score.astype(mx.float32) - mx.log(top_weight.astype(mx.float32))
+    share = mx.sigmoid(own - total)
+    return out + share * (piece - out), mx.logaddexp(total, own)
 
 
 def _queries(module: Any, x: mx.array) -> mx.array:
@@ -89,7 +104,7 @@ def _heads(
         latent = latent * latent_gain
     if "rope" in module:  # Kimi's recurrent layers carry the positions, so its others have none.
         position, rotary = (module.rope(y, history.offset) for y in (position, rotary))
-    if history.prefers(lambda n_held: _expands(module, x.shape[1], n_held)):
+    if history.extends(module, x.shape[1], _expands):
         queries = mx.concatenate([content, position], axis=-1)
         return _expanded(module, queries, *history.extend(latent, rotary))
     absorbed = mx.concatenate([module.embed_q(content), position], axis=-1)

@@ -77,10 +77,10 @@ class Rehearsal:
 class _Forced(LayerHistory):
     """Takes one of a family's two ways whatever the lengths, which are all short here."""
 
-    extends = False
+    extending = False
 
-    def prefers(self, extending: Callable[[int], bool]) -> bool:
-        return self.extends
+    def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
+        return self.extending
 
 
 def _error(module: Any, calls: Sequence[_Call]) -> float:
@@ -95,14 +95,14 @@ def _error(module: Any, calls: Sequence[_Call]) -> float:
     _, n_heads, _, head_dim = theirs.keys.shape
     shape = {"n_kv_heads": n_heads, "head_dim": head_dim, "value_dim": theirs.values.shape[3]}
     gaps = []
-    for extends in (False, True):
+    for extending in (False, True):
         group = Group(
             KVCache(n_layers=1, **shape, dtype=mx.float32, capacity=theirs.offset, target="ops")
         )
         group.routed, got = True, []
         for arguments in given:
             history = _Forced(KVCacheLayer(group, 0))
-            history.extends = extends
-            got.append(module.run_family(arguments, history))
+            history.extending = extending
+            got.append(module.run_family(dict(arguments), history))
         gaps.append(mx.square(mx.concatenate(got, axis=1) - wanted).sum())
     return float(mx.sqrt(mx.stack(gaps).max() / mx.maximum(mx.square(wanted).sum(), 1e-30)))

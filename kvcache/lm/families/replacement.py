@@ -14,6 +14,8 @@ from ..update import fetched
 from . import family_of
 from .family import Family, History
 
+MOST_FUSED = 64  # tokens: such calls are not bound by arithmetic, so they always attend()
+
 
 class Replaced(nn.Module):
     """Comes before the module's own class, which still serves every cache but kvcache's."""
@@ -27,8 +29,10 @@ class Replaced(nn.Module):
         return dict(zip(cls.argument_names, args, strict=False), **kwargs)
 
     def run_family(self, arguments: dict[str, Any], history: History) -> mx.array:
-        rest = {name: value for name, value in arguments.items() if name not in ("mask", "cache")}
-        return type(self).family(self, history, **rest)
+        """This consumes `arguments`."""
+        arguments.pop("mask", None)
+        arguments.pop("cache", None)
+        return type(self).family(self, history, **arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
         arguments = self.by_name(args, kwargs)
@@ -54,12 +58,12 @@ class LayerHistory:
     def extend(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array, CausalMask]:
         view = self._layer.view
         retention = retention_of(view.window, view.keep)
-        mask = CausalMask(retention, view.offsets, keys.shape[2], None, as_array=True, rank=4)
+        mask = CausalMask(retention, view.offsets, keys.shape[2], None, as_array=False, rank=4)
         keys, values = map(fetched, self._layer.update_and_fetch(keys, values))
         return keys, values, mask
 
-    def prefers(self, extending: Callable[[int], bool]) -> bool:
-        return extending(self._layer.size())
+    def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
+        return n_new > MOST_FUSED and cheaper(module, n_new, self._layer.size())
 
 
 class _Eager:
