@@ -123,11 +123,13 @@ def _cuts(group: Group, row: int, offset: int, n_tokens: int) -> list[int]:
 
 def _guess_prompt_end(group: Group, row: int, offset: int, stop: int) -> None:
     """Any chunk of a prompt that the pool was not shown may be its last. mlx-lm then feeds one
-    more token by itself. A call that checks a draft is no chunk, and is told by being short.
+    more token by itself. A call that checks a draft is no chunk: it is short, and follows its like.
     """
     facts, drafted = group.facts[row], max(group.rollback, NEAR) + 1
     goes_on = facts.guessed and offset in (0, facts.prompt_end - 1)
-    if stop > facts.prompt_end and (goes_on or stop - offset > drafted):
+    latest = [fed.n_tokens for span in group.histories[row][-1:] for fed in span.fed[-1:]]
+    new_turn = latest == [1] and offset >= facts.prompt_end
+    if stop > facts.prompt_end and (goes_on or new_turn or stop - offset > drafted):
         group.cache.pool.end_prompt(group.cache, stop + 1, row)
         facts = facts._replace(prompt_end=stop + 1, guessed=True)
         group.facts = (*group.facts[:row], facts, *group.facts[row + 1 :])

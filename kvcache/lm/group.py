@@ -141,6 +141,9 @@ class Group:
     def mid_step(self) -> bool:
         return self.goal is not None or self.cache.mid_step
 
+    def reusable(self) -> bool:
+        return all(facts.reusable() for facts in self.facts)
+
     def require_whole(self, action: str) -> None:
         if self.mid_step:
             raise StepError(

@@ -12,6 +12,7 @@ from ..spec.arguments import token_ids
 from ..spec.recurrence import NEAR
 from .attachment import Attachment, attachments
 from .group import Group
+from .provenance import Weights
 from .recurrent.history import compacted
 from .seat import groups_in, leaves
 
@@ -27,8 +28,10 @@ def _can_keep(caches: list[Any], n_stored: int, n_kept: int) -> bool:
         extra = (n_stored if _fed(cache) is None else cache.offset) - n_kept
         if extra < 0 or (extra and not cache.is_trimmable()):
             return False
-    groups = groups_in(caches)
-    return all(not g.mid_step and g.can_trim(g.offsets[0] - n_kept) for g in groups)
+    return all(
+        not group.mid_step and group.reusable() and group.can_trim(group.offsets[0] - n_kept)
+        for group in groups_in(caches)
+    )
 
 
 def _keeping(caches: list[Any], n_stored: int, n_kept: int) -> list[Any]:
@@ -53,7 +56,7 @@ class PromptCache(LRUPromptCache):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._pooled: WeakValueDictionary[Hashable, Attachment] = WeakValueDictionary()
+        self._models: WeakValueDictionary[Hashable, Attachment] = WeakValueDictionary()
         self._identity = object()
         self._emptied_at = 0
 
@@ -67,7 +70,7 @@ class PromptCache(LRUPromptCache):
         self._drop_outdated(model)
         stored, n_stored, n_kept = self._nearest_entry(model, tokens)
         ids = _as_ids(tokens)
-        attachment = self._pooled.get(model) or (self._on_disk(model, ids) if ids else None)
+        attachment = self._models.get(model) or (self._on_disk(model, ids) if ids else None)
         if ids and attachment is not None and attachment.attached and attachment.reuses:
             namespace = self._namespace(attachment, model)
             if not n_kept or attachment.lookup(ids, 0, namespace).n_reused >= n_kept:
@@ -88,7 +91,7 @@ class PromptCache(LRUPromptCache):
         found = [each for each in lasting if each.lookup(ids, 0, model).n_reused]
         if len(found) != 1:
             return None
-        self._pooled[model] = found[0]
+        self._models[model] = found[0]
         return found[0]
 
     def _nearest_entry(self, model: Any, tokens: list[int]) -> tuple[list[Any], int, int]:
@@ -117,7 +120,7 @@ class PromptCache(LRUPromptCache):
         def outdated(group: Group, key: Any) -> bool:
             if group.pooled and group.cache.pool not in pools:
                 return True
-            return key == model and not all(facts.reusable() for facts in group.facts)
+            return key == model and not group.reusable()
 
         for key, tokens in [entry for order in self._lru._lrus.values() for entry in order]:  # noqa: SLF001
             entry = self._trie.get(key, tokens)
@@ -143,17 +146,20 @@ class PromptCache(LRUPromptCache):
             if facts.weights is not None:
                 facts.weights.name  # noqa: B018  Asked now, it outlasts the model.
         attachment = self._attachment_for(model, groups[0]) if len(groups) == 1 else None
-        if attachment is not None and attachment.reuses and _as_ids(tokens) is not None:
-            namespace = self._namespace(attachment, model)
-            self._pooled[model] = attachment
-            stored = attachment.release(prompt_cache, tokens, namespace, cache_type == "system")
-            if stored or groups[0].pooled:
+        if attachment is not None:
+            self._models[model] = attachment
+            # Another model may still have the weights that a file names.
+            if not groups[0].facts[0].made_by(Weights.of(attachment.model)):
                 return
+            if attachment.reuses and _as_ids(tokens) is not None:
+                namespace, shared = self._namespace(attachment, model), cache_type == "system"
+                if attachment.release(prompt_cache, tokens, namespace, shared) or groups[0].pooled:
+                    return
         self._insert_entry(model, list(tokens), prompt_cache, cache_type)
 
     def _attachment_for(self, model: Any, group: Group) -> Attachment | None:
         """A cache from a file has none of its own, but names its weights."""
-        for known in (group.attachment, self._pooled.get(model)):
+        for known in (group.attachment, self._models.get(model)):
             if known is not None and known.attached:
                 return known
         if (weights := group.facts[0].weights) is None:
@@ -181,7 +187,7 @@ class PromptCache(LRUPromptCache):
         """As in LRUPromptCache. A limit of 0 also takes its prompts out of the pools."""
         if any(limit is not None and limit <= 0 for limit in (n_sequences, n_bytes)):
             self._emptied_at = time.time_ns()
-            for model, attachment in list(self._pooled.items()):
+            for model, attachment in list(self._models.items()):
                 if attachment.pool is not None:
                     attachment.pool.clear(self._namespace(attachment, model))
         super().trim_to(n_sequences=n_sequences, n_bytes=n_bytes)

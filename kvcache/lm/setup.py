@@ -75,7 +75,7 @@ class Setup:
     def layout(self, limit: Any, keep: Any) -> Layout:
         names = "rollback", *_FORMAT_OPTIONS
         storage = {name: self.options[name] for name in names if name in self.options}
-        return Layout(**narrowed(self.profile, limit, keep) | storage)
+        return Layout(**narrowed(self.profile, limit, keep if self.profile.taken else 0) | storage)
 
     @property
     def capacity(self) -> int:
@@ -91,7 +91,8 @@ class Setup:
         return requested_target(target) or "ops"
 
     def new_cache(self, layout: Layout, sample: bool = False) -> KVCache:
-        reserve = 1 if sample else self.options.get("reserve", _FIRST_RESERVE)
+        asked = self.options if self.profile.taken else {}  # A stand-in layer only counts tokens.
+        reserve = 1 if sample else asked.get("reserve", _FIRST_RESERVE)
         sizes: dict[str, Any] = {"capacity": self.capacity, "reserve": reserve}
         return KVCache(**layout.options(), **sizes, target=self.target(layout))
 

@@ -25,7 +25,7 @@ from ..spec.model_shape import STATE, Kept, ModelShape
 from ..spec.retention import MAX_TOKENS
 from . import private
 from .probe import N_TOKENS, describe, plain_places, shape_of
-from .recurrent.probe import _stand_in
+from .recurrent.probe import stand_in_shape
 from .seat import leaves
 
 _COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|experts|loops)$")
@@ -54,7 +54,7 @@ def model_shape(config: Mapping[str, Any]) -> ModelShape:
         notes.append("This model computes its keys in 32 bits, whatever its weights.")
     args = getattr(getattr(model, "language_model", model), "args", None)
     context = context_length(config) or (args and context_length(vars(args)))
-    stand_in = None if options else _stand_in(sum(part.nbytes(1) for part in kept))
+    stand_in = None if options else stand_in_shape(sum(part.nbytes(1) for part in kept))
     return ModelShape(options, context, kept, notes, stand_in)
 
 

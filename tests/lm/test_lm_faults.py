@@ -52,6 +52,7 @@ def reused(stored):
 @pytest.mark.parametrize("change", CHANGES)
 def test_nothing_older_is_reused_after_the_weights_change(attached, tmp_path, options, change):
     model, stored, path = attached(**options), PromptCache(), str(tmp_path / "p.safetensors")
+    attached()  # A twin, which keeps the older weights in use.
     live = fed(model, HELD)
     stock.save_prompt_cache(path, live)
     stored.insert_cache("m", HELD, fed(model, HELD))
@@ -315,6 +316,22 @@ def interrupt_actions(model, seen):
         check(copy.deepcopy(base), HELD)
         caches, rest = stored.fetch_nearest_cache("m", ASKED)
         check(caches, ASKED[: -len(rest)])
+
+
+def test_an_interrupted_attach_or_detach_leaves_a_model_that_is_right():
+    class Outermost(set):
+        def __contains__(self, place):
+            return not place[0].endswith("hooks.py")
+
+    def check(model):
+        assert_continues(model, fed(model, HELD[:3]), HELD[:3])
+        detach(model)
+        assert type(model) is own_class and "make_cache" not in vars(model)
+
+    own_class = type(model := small("mamba2", num_hidden_layers=1))
+    interrupt_everywhere(
+        lambda: detach(model) or model, lambda m: (attach(m), detach(m)), check, Outermost()
+    )
 
 
 def test_an_interrupt_at_any_line_leaves_the_last_whole_step(attached):

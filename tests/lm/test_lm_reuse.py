@@ -16,7 +16,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from lm_support import assert_continues, fed, last_logits, merged, small, text
+from lm_support import assert_continues, fed, greedy, last_logits, merged, small, text
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache, trim_prompt_cache
 from support import assert_counts_agree, assert_no_page_is_lost
@@ -137,6 +137,18 @@ def test_64k_tokens_keep_at_most_20_checkpoints_that_serve_every_edit(attached, 
         caches, n_reused = attachment.open([*tokens[:n], 99, 99])
         assert n - n_reused <= d + 256 and caches[0][0].item() == sum(tokens[:n_reused])
     detach(model)
+
+
+def test_a_short_turn_on_a_kept_cache_gets_a_checkpoint_too(target, attached):
+    model, stored, chat = attached(max_bytes="1MB"), PromptCache(), []
+    caches = make_prompt_cache(model)
+    for turn in (text(20), text(10)):
+        prompt = chat + turn
+        chat = prompt + greedy(model, turn, 3, prompt_cache=caches)
+    stored.insert_cache("m", chat, caches)
+    caches, rest = stored.fetch_nearest_cache("m", prompt)
+    assert len(rest) == 8
+    assert_continues(model, caches, prompt[:-8], rest)
 
 
 def test_a_prompt_stored_after_a_long_reply_is_found_at_its_checkpoint(attached):

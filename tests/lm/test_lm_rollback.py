@@ -192,6 +192,14 @@ def test_a_step_that_does_not_fit_leaves_the_state_as_it_was(attached):
         assert_continues(model, caches, PROMPT[:9])
 
 
+def test_a_purely_recurrent_model_takes_no_room_for_options_about_keys(attached):
+    model = attached("mamba2", reserve=None, keep=4)
+    assert fed(model, [1, 2])[0].group.cache.nbytes < 2**15
+    for options in ({"window": 8}, {"key_bits": 8}):
+        with pytest.raises(ValueError, match="cannot be honoured"):
+            attach(model, **options)
+
+
 class Counting(lfm2.ShortConv):
     """Its result depends on how its tokens are cut into calls."""
 

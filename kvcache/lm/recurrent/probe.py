@@ -192,7 +192,7 @@ def _try(
             raise _Unfit(problem)
 
 
-def _stand_in(state_bytes: int) -> dict[str, Any]:
+def stand_in_shape(state_bytes: int) -> dict[str, Any]:
     n_heads = state_bytes // (_STAND_IN_TOKENS * 2 * _STAND_IN_DIM * mx.float16.size)
     return {
         "n_layers": 1,
@@ -225,7 +225,7 @@ def probe_state(
         sites, wanted = _watched(forward, caches, places, seating)
         fitted = profile
         if seating.stand_in:
-            fitted = replace(profile, shape=_stand_in(sum(found[i].nbytes for i in places)))
+            fitted = replace(profile, shape=stand_in_shape(sum(found[i].nbytes for i in places)))
         for site in sites:
             hooked.append(site.module)
             hook(site.module)
