@@ -2,7 +2,7 @@
 
     KVCACHE_BENCH=real python benchmarks/run.py --only recomputed
 
-A model is stood in for by one small layer of each kind, with the real model's windows and the real
+A model is stood in for by a few small layers, with the real model's windows and the real
 ratios between the bytes of its kinds. Every cache gets the same bytes, as a multiple of the working
 set: the most that the agents' conversations take at one time, each stored by itself.
 """
@@ -48,7 +48,7 @@ class Shape(NamedTuple):
 SHAPES = {
     "Llama 3 8B": Shape([1], [None]),
     "gpt-oss-20b": Shape([1, 1], [128, None]),
-    "Gemma 4 31B": Shape([10, 1], [1024, None]),
+    "Gemma 4 31B": Shape([2] * 5 + [1], [1024] * 5 + [None]),
     "Qwen3.6-27B": Shape([1], [None], 2400),
 }
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -26,13 +27,14 @@ FAULTS = [
     ("storage/chain.py", "self.allocator.unrefer(real(left))", "pass", "storage/test_pool"),
     ("storage/tree.py", "WIDTH + shared\n", "WIDTH + BLOCK_TOKENS\n", "storage/test_pool"),
     ("storage/arenas.py", "self.copy_pages(moves)", "pass", "storage/test_budget"),
-    ("storage/geometry.py", "ENOUGH = 0.95", "ENOUGH = 0.5", "storage/test_budget"),
+    ("storage/geometry.py", "= 0.95, 0.95", "= 0.5, 0.5", "storage/test_budget"),
     ("storage/worth.py", "[: Worth.NEEDED]", "[Worth.NEEDED :: -1]", "storage/test_eviction"),
     ("storage/worth.py", "_PATIENCE = 16", "_PATIENCE = 1", "storage/test_eviction"),
     ("storage/conversations.py", "index.supersede(node, worth)", "pass", "storage/test_eviction"),
     ("storage/conversations.py", "ending.opening - NEAR <=", "0 <=", "storage/test_eviction"),
     ("storage/eviction.py", "TURN if index.rewrites", "TURN if False", "storage/test_eviction"),
 ]
+_passing: set[str] = set()
 
 
 def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
@@ -46,10 +48,14 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
         text = (ROOT / name).read_text()
         if text.count(right) != 1:
             sys.exit(f"{name} has {text.count(right)} copies of {right!r}. Update this script.")
-        Path(folder, name).write_text(text.replace(right, wrong))
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{tests}.py"]
         environment = os.environ | {"PYTHONPATH": folder}
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        run = partial(subprocess.run, command, cwd=folder, env=environment, capture_output=True)
+        if tests not in _passing and run().returncode:
+            sys.exit(f"tests/{tests}.py fails with no fault planted.")
+        _passing.add(tests)
+        Path(folder, name).write_text(text.replace(right, wrong))
+        done = run(text=True)
     caught = done.returncode == 1 or done.returncode < 0  # a failed test, or a guard page
     failed = [line for line in done.stdout.splitlines() if line.startswith("FAILED")]
     print(f"{'caught' if caught else 'MISSED'}  {name}: {right}\n        {''.join(failed)[:110]}")

@@ -28,7 +28,7 @@ from ..spec.retention import BLOCK_TOKENS
 _PIECE_TOKENS = (16, 8, 4, 2, 1)
 _MOST_ARENAS_TRIED = 32
 _TYPICAL_TOKENS = 16_384
-_DENSE_ENOUGH = 0.95  # Packings this good are told apart by other merits.
+_DENSE_ENOUGH = 0.95, 0.95  # Packings this good are told apart by other merits.
 MAX_RECORDS = 2**31 - 1
 """In one arena, since page tables number them in 32 bits."""
 
@@ -75,16 +75,17 @@ def _page_sizes(census: _Census, n_arenas: int, thorough: bool) -> Iterator[int]
                 yield spec.token_bytes * tokens + spec.format.record_bytes
 
 
-def _density(census: _Census, block_bytes: list[int]) -> float:
-    """The share of a typical context that is held by the bytes which would hold it unpadded."""
+def _density(census: _Census, block_bytes: list[int]) -> tuple[float, float]:
+    """The share of a typical context that its unpadded bytes hold, and the same of windows."""
     exact, taken = {True: 0.0, False: 0.0}, {True: 0.0, False: 0.0}
     for (spec, count), n_bytes in zip(census, block_bytes, strict=True):
         bounded, n_tokens = spec.retention.bounded, spec.retention.slots(_TYPICAL_TOKENS)
         exact[bounded] += n_tokens * count * spec.token_bytes
         taken[bounded] += n_tokens * n_bytes / BLOCK_TOKENS
+    windows = exact[True] / taken[True] if exact[True] else 1
     if not exact[False]:
-        return exact[True] / taken[True]
-    return (exact[False] + exact[True] - taken[True]) / taken[False]
+        return windows, windows
+    return (exact[False] + exact[True] - taken[True]) / taken[False], windows
 
 
 @lru_cache(maxsize=64)
@@ -94,7 +95,7 @@ def _choose(census: _Census, least_arenas: int) -> tuple[int, int, list[Packing]
     counts = {most, *range(min(least_arenas, most), min(most, _MOST_ARENAS_TRIED))}
     options: list[tuple[tuple[float, ...], tuple[int, int, list[Packing]]]] = []
     for thorough, n_arenas in product((False, True), sorted(counts)):
-        if thorough and any(merit[0] == _DENSE_ENOUGH for merit, _ in options):
+        if thorough and any(merit[:2] == _DENSE_ENOUGH for merit, _ in options):
             break
         for page_bytes in set(_page_sizes(census, n_arenas, thorough)):
             found = [_pack(spec, -(-count // n_arenas), page_bytes) for spec, count in census]
@@ -104,8 +105,8 @@ def _choose(census: _Census, least_arenas: int) -> tuple[int, int, list[Packing]
             piece = min(packing.piece_tokens for packing in packings)
             n_pages = sum(packing.n_pages for packing in packings)
             # More arenas make smaller buffers, and growth copies one at a time.
-            merit = min(density, _DENSE_ENOUGH), min(piece, 8), n_arenas, piece, density, -n_pages
-            options.append(((*merit, -page_bytes), (n_arenas, page_bytes, packings)))
+            merit = *map(min, density, _DENSE_ENOUGH), min(piece, 8), n_arenas, piece, *density
+            options.append(((*merit, -n_pages, -page_bytes), (n_arenas, page_bytes, packings)))
     return max(options, key=lambda option: option[0])[1]
 
 

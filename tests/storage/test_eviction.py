@@ -8,7 +8,7 @@ from support import assert_counts_agree
 
 KINDS = {
     "global": {},
-    "gemma": {"windows": [256, None], "heads": [10, 1]},
+    "gemma": {"windows": [256, 256, None], "heads": [4, 4, 1]},
     "gpt-oss": {"windows": [32, None]},
     "hybrid": {"state_tokens": 600},
     "all three": {"windows": [128, None], "heads": [3, 1], "state_tokens": 200},
@@ -115,8 +115,8 @@ def test_lookup_says_why_no_more_is_reused_and_changes_nothing():
     assert pool.lookup([*stored[:77], 1, 2])[:3] == (77, 77, "differs")
     assert pool.lookup(stored, namespace="other")[:3] == (0, 0, "new")
     live = pool.open(text(1, 10), reserve=500)[0]
-    assert pool.lookup(text(2, 700))[3:] == (False, True)
-    assert pool.lookup(text(2, 700), reserve=400)[3:] == (False, False)
+    assert pool.lookup(text(2, 700))[3:5] == (False, True)
+    assert pool.lookup(text(2, 700), reserve=400)[3:5] == (False, False)
     del live
     assert pool.stats() == before | {"misses": before["misses"] + 1}
     engine.serve(text(3, 700))
