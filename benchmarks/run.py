@@ -32,8 +32,9 @@ SUITES = [
     "server",
     "disk",
     "disk_counts",
+    "shapes",
 ]
-PARTS = {"families": 7, "prefill": 2, "attention": 2}
+PARTS = {"families": 7, "prefill": 2, "attention": 2, "shapes": 4}
 """Under --warm, so many processes divide the cases that a suite passes through harness.share()."""
 
 

@@ -1,4 +1,4 @@
-// Copy tokens out as dense arrays, oldest first. One simdgroup per token and head.
+// Copy tokens out as dense arrays, oldest first. A simdgroup takes KV_BATCH tokens of one head.
 //
 // With KV_NEW, the call's own tokens come from its inputs, as storage would give them back.
 // With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/step/attention.py.
@@ -62,14 +62,28 @@ METAL_FUNC int put_new(device Element* output, Input input, int64_t stride, int 
   }
 }
 
-// The usual case: the whole record goes in 16-byte pieces.
-METAL_FUNC void
-copy_record(device Element* key, device Element* value, const device uint8_t* record, int lane) {
+// The usual case: a whole batch goes in 16-byte pieces, with its loads in flight together.
+METAL_FUNC void copy_batch(
+    device Element* keys,
+    device Element* values,
+    const device uint8_t* storage,
+    const thread Sequence& sequence,
+    int first,
+    int lane) {
   constexpr int n_key = Values::DATA / 16;
-  for (int i = lane; i < KV_RECORD / 16; i += 32) {
-    device uint4* target = i < n_key ? reinterpret_cast<device uint4*>(key) + i
-                                     : reinterpret_cast<device uint4*>(value) + (i - n_key);
-    *target = reinterpret_cast<const device uint4*>(record)[i];
+  constexpr int n_value = KV_RECORD / 16 - n_key;
+  for (int i = lane; i < n_key + n_value; i += 32) {
+    uint4 held[KV_BATCH];
+    UNROLL
+    for (int t = 0; t < KV_BATCH; t++) {
+      held[t] = reinterpret_cast<const device uint4*>(storage + locate(sequence, first + t) * KV_RECORD)[i];
+    }
+    device uint4* target = i < n_key ? reinterpret_cast<device uint4*>(keys) + i
+                                     : reinterpret_cast<device uint4*>(values) + (i - n_key);
+    UNROLL
+    for (int t = 0; t < KV_BATCH; t++) {
+      target[t * (i < n_key ? n_key : n_value)] = held[t];
+    }
   }
 }
 
@@ -80,48 +94,65 @@ KERNEL_BODY {
   typedef kv::Values Values;
   kv::stamp(next_ticket, thread_position_in_grid);
   const int lane = thread_index_in_simdgroup;
-  const int token = threadgroup_position_in_grid.x * KV_SIMDGROUPS + simdgroup_index_in_threadgroup;
+  const int first = (threadgroup_position_in_grid.x * KV_SIMDGROUPS + simdgroup_index_in_threadgroup) * KV_BATCH;
   const int head = threadgroup_position_in_grid.y;
   const int row = threadgroup_position_in_grid.z;
   const int start = kv::plan_row(plan, row)[kv::START];
   const int length = start + kv::plan_row(plan, row)[kv::COUNT];
-  if (token >= length) {
-    return;
-  }
 #if KV_PAGED
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, member);
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
-  const int64_t index = (int64_t(row) * plan[kv::HEADS] + head) * length + token;
-  device kv::Element* key = seen_keys + index * Keys::DIM;
-  device kv::Element* value = seen_values + index * Values::DIM;
-  int screened = 0;
-#if KV_NEW
-  if (token >= start) {
-    screened += kv::put_new<Keys>(
-        key, keys + kv::row_offset(keys_strides, row, head, token - start), keys_strides[3], lane);
-    screened += kv::put_new<Values>(
-        value, values + kv::row_offset(values_strides, row, head, token - start),
-        values_strides[3], lane);
-  } else
-#endif
-  {
-    const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+  const int64_t strip = (int64_t(row) * plan[kv::HEADS] + head) * length;
 #if !KV_SCREEN
-    if constexpr (Keys::BITS == 0 && Values::BITS == 0 && Values::ALIGN == 16) {
-      kv::copy_record(key, value, record, lane);
+  if constexpr (Keys::BITS == 0 && Values::BITS == 0 && Values::ALIGN == 16) {
+#if KV_NEW
+    const int n_stored = start;
+#else
+    const int n_stored = length;
+#endif
+    if (first + KV_BATCH <= n_stored) {
+      kv::copy_batch(
+          seen_keys + (strip + first) * Keys::DIM, seen_values + (strip + first) * Values::DIM,
+          kv::readable(storage), sequence, first, lane);
       return;
     }
-#endif
-    screened += kv::put_stored<Keys>(key, record, lane);
-    screened += kv::put_stored<Values>(value, record, lane);
   }
+#endif
+  NO_UNROLL
+  for (int token = first; token < min(first + KV_BATCH, length); token++) {
+    device kv::Element* key = seen_keys + (strip + token) * Keys::DIM;
+    device kv::Element* value = seen_values + (strip + token) * Values::DIM;
+    int screened = 0;
+#if KV_NEW
+    if (token >= start) {
+      screened += kv::put_new<Keys>(
+          key, keys + kv::row_offset(keys_strides, row, head, token - start), keys_strides[3], lane);
+      screened += kv::put_new<Values>(
+          value, values + kv::row_offset(values_strides, row, head, token - start),
+          values_strides[3], lane);
+    } else
+#endif
+    {
+      const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+      // Both loads come before either store, which a compiler must fear could change them.
+      if constexpr (Keys::BITS != 0 && Values::BITS != 0) {
+        const kv::Row<Keys::DIM> key_row = kv::load_row<Keys>(record, lane);
+        const kv::Row<Values::DIM> value_row = kv::load_row<Values>(record, lane);
+        screened += kv::put_decoded<Keys>(key, key_row, lane);
+        screened += kv::put_decoded<Values>(value, value_row, lane);
+      } else {
+        screened += kv::put_stored<Keys>(key, record, lane);
+        screened += kv::put_stored<Values>(value, record, lane);
+      }
+    }
 #if KV_SCREEN
-  const bool unsound = simd_sum(float(screened)) > 0.0f;
-  if (lane == 0) {
-    const uint reach = token < plan[kv::KEEP] ? uint(length) : uint(token) + uint(plan[kv::SPAN]);
-    spoils_below[index] = unsound ? reach : 0u;
-  }
+    const bool unsound = simd_sum(float(screened)) > 0.0f;
+    if (lane == 0) {
+      const uint reach = token < plan[kv::KEEP] ? uint(length) : uint(token) + uint(plan[kv::SPAN]);
+      spoils_below[strip + token] = unsound ? reach : 0u;
+    }
 #endif
+  }
 }

@@ -38,10 +38,13 @@ KERNEL_BODY {
     for (int other = 1; other < min(n_splits, KV_SIMDGROUPS); other++) {
       kv::combine(partial, kv::read_partial<KV_SLICE>(merged + other * (KV_SLICE + 2), lane));
     }
-    // Partials are [splits, heads, queries, dim + 2], and the output [rows, queries, heads, dim].
-    const int n_heads = partials_shape[1];
+    // Partials are [splits, KV heads, queries, group, dim + 2], and the output
+    // [rows, queries, KV heads, group, dim].
     const int n_queries = partials_shape[2];
-    const int64_t index = row * n_columns + column % n_queries * n_heads + column / n_queries;
+    const int group = partials_shape[3];
+    const int head = column / group / n_queries;
+    const int query = column / group % n_queries;
+    const int64_t index = row * n_columns + (query * partials_shape[1] + head) * group + column % group;
     kv::write_row(out + index * KV_DIM + slice, partial.sum, kv::reciprocal(partial.total), lane);
   }
 }

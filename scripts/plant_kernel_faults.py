@@ -45,13 +45,15 @@ FAULTS = {
     ),
     "totals are not rescaled": Fault("sweep.h", "sweep.total[c] *= fade;", ""),
     "every tile gets the first tile's queries": Fault("queries.h", "slot = 32 * tile +", "slot ="),
-    "a team does not share its tops": Fault("sweep.h", "top = max(top, tops[...]);", "", None),
-    "a team does not share its weights": Fault("sweep.h", "(simdgroup ^ ...))", "simdgroup", WIDE),
-    "tokens past the end are weighed": Fault("sweep.h", "real = ... < n_real;", "real = true;"),
-    "a split loses its last token": Fault("attend.metal", "min(begin + ", "min(begin - 1 + "),
-    "every share takes the first columns": Fault(
-        "attend.metal", "head * head_columns + share * KV_COLUMNS", "head * head_columns"
+    "a team does not share its tops": Fault(
+        "sweep.h", "raised[c] = max(raised[c], board[...]);", "", None
     ),
+    "a team does not share its weights": Fault(
+        "sweep.h", "posted[(step / SUM_ROUNDS *", "posted[(seat.member *", WIDE
+    ),
+    "tokens past the end are weighed": Fault("sweep.h", "% 2 < n_real ?", "% 2 < 99 ?"),
+    "a split loses its last token": Fault("attend.metal", "min(begin + ", "min(begin - 1 + "),
+    "every share takes the first columns": Fault("share.h", "place.x % n_shares * KV_COLUMNS", "0"),
     "every KV head is the first": Fault(
         "placement.h", "plan[HEADS] + head, shape[1]", "plan[HEADS], shape[1]"
     ),
@@ -59,16 +61,22 @@ FAULTS = {
         "placement.h", "slot - (slots - keep)", "slot - slots"
     ),
     "the gap behind the kept tokens is ignored": Fault(
-        "history.h", "token + history.n_old", "token"
+        "attend.metal", "sequence.phase += share.gap;", ""
     ),
-    "the window is a token too wide": Fault("attend.metal", "seen >= span", "seen > span"),
-    "a query sees the next token": Fault("attend.metal", "seen > position", "seen > position + 1"),
-    "padded queries are not zeroed": Fault("attend.metal", "if (query >= count)", "if (false)"),
-    "the sink is dropped": Fault("attend.metal", "if (split == 0)", "if (false)"),
-    "every split adds the sink": Fault("attend.metal", "if (split == 0)", "if (true)"),
-    "every head gets the first sink": Fault("attend.metal", "sinks[query_head * ", "sinks[0 * "),
+    "the window is a token too wide": Fault("edge.h", "seen >= edges.span", "seen > edges.span"),
+    "a query sees the next token": Fault("edge.h", "seen > position", "seen > position + 1"),
+    "padded queries are not zeroed": Fault(
+        "attend.metal", "if (column.query >= count)", "if (false)"
+    ),
+    "the sink is dropped": Fault("attend.metal", "if (share.split == 0)", "if (false)"),
+    "every split adds the sink": Fault("attend.metal", "if (share.split == 0)", "if (true)"),
+    "every head gets the first sink": Fault(
+        "attend.metal", "sinks[column.query_head * ", "sinks[0 * "
+    ),
     "the softcap is ignored": Fault("scoring.h", "precise::tanh(scaled)", "scaled"),
-    "a fused step does not store": Fault("attend.metal", "if (share == 0)", "if (false)"),
+    "a fused step does not store": Fault(
+        "attend.metal", "if (share.first_column == 0)", "if (false)"
+    ),
     "partials are merged without rescaling": Fault("softmax.h", "at[i] * theirs", "at[i]"),
     "the merge stops after one batch": Fault(
         "merge.metal", "split += batch *", "split += 99 *", None
@@ -80,13 +88,15 @@ FAULTS = {
         "placement.h", "sequence.strip * KV_PIECE_TOKENS", "0", PAGED
     ),
     "a chunk takes the first group's scale": Fault(
-        "chunks.h", "groups[...]", "groups[0]", QUANTIZED
+        "chunks.h", "chunk.group = (groups...;", "chunk.group = groups[0];", QUANTIZED
     ),
     "two tokens share a value's scale": Fault(
         "sweep.h", "value_scales[i / 2]", "value_scales[0]", QUANTIZED
     ),
     "the sweep ignores the rotary part": Fault("sweep.h", "score_round<Values>(...;", "", LATENT),
-    "an edge ignores the rotary part": Fault("edge.h", "product += lane_product...;", "", LATENT),
+    "an edge ignores the rotary part": Fault(
+        "attend.metal", "products += kv::", "products += 0.0f * kv::", LATENT
+    ),
     "a transfer copies only the first strip": Fault("transfer.metal", "run[0] + strip", "run[0]"),
 }
 

@@ -19,7 +19,7 @@ from .variants import STORAGE, Variants, element_type
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_FUSED_DIM = 576
 _SHORT_QUERIES = 8
-_EDGE_WEIGHT = 16  # A token at an edge takes about as long as this many in the sweep.
+_WIDEST_ENCODED = {8: 256, 4: 128}
 _LAYERS_AHEAD = 2
 _COPY_THREADS = 256
 _COPY_BYTES = 32  # per thread
@@ -29,6 +29,12 @@ def _as_words(records: mx.array) -> mx.array:
     """In the widest words, which transfers move."""
     size = records.shape[-1] * records.itemsize
     return records.view(_WORDS[min(size & -size, 8)])
+
+
+def _appends_apart(spec: LayerSpec, n_tokens: int) -> bool:
+    """In one launch, every column encodes the new tokens for itself, which takes registers too."""
+    wide = any(side.bits and side.dim > _WIDEST_ENCODED[side.bits] for side in spec.format.sides)
+    return wide or n_tokens > _SHORT_QUERIES
 
 
 class KernelTarget(Target):
@@ -114,8 +120,7 @@ class KernelTarget(Target):
         values: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        if keys is not None and values is not None and queries.shape[2] > _SHORT_QUERIES:
-            # Otherwise every column would encode every new token again.
+        if keys is not None and values is not None and _appends_apart(plan.spec, queries.shape[2]):
             if any(row.count for row in plan.rows):
                 self.append(region, plan, keys, values)
             keys = values = None
@@ -149,14 +154,13 @@ class KernelTarget(Target):
         sinks: mx.array | None,
     ) -> Prepared:
         n_rows, n_heads, n_queries, _ = shape
-        group = n_heads // plan.spec.heads
+        n_columns, long_call = n_heads // plan.spec.heads * n_queries, n_queries > _SHORT_QUERIES
         tiling = tiling_for(
-            self.tuning, plan.spec.format, scoring.latent, group, n_queries, self.name == "cuda"
+            self.tuning, plan.spec.format, scoring.latent, n_columns, long_call, self.name == "cuda"
         )
-        per_split = plan.spec.heads * ceil_div(group * n_queries, tiling.columns)
-        # Splits share the tokens at the edges too, so a long call is split even with no history.
-        edge = _EDGE_WEIGHT if n_queries > _SHORT_QUERIES else 0
-        history = [max(row.start, edge * row.count) if row.count else 0 for row in plan.rows]
+        per_split = plan.spec.heads * ceil_div(n_columns, tiling.columns)
+        # Tokens that are already stored are history to the queries after them.
+        history = [row.count and row.start + (0 if append else row.count - 1) for row in plan.rows]
         split_tokens, splits = tuning.split_history(
             self.tuning, history, per_split, tiling.simdgroups
         )

@@ -1,4 +1,7 @@
-"""How a threadgroup of the attention kernel divides its work, so that it fits an Apple GPU."""
+"""How a threadgroup of the attention kernel divides its work, so that it fits an Apple GPU.
+
+The register counts here only steer the choice. scripts/check_apple_fit.py has the last word.
+"""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,8 +11,7 @@ from .tuning import Tuning
 
 THREADGROUP_BYTES = 32 * 1024
 _TEAMS = (1, 2, 4, 8)
-_FEW_SUMS, _MOST_SUMS = 32, 48  # registers of a thread
-_SHORT_QUERIES = 8
+_FEW_SUMS = 32  # registers of a thread
 
 
 class Tiling(NamedTuple):
@@ -28,75 +30,100 @@ class Tiling(NamedTuple):
     """Whether the weights keep more than 16 bits."""
     wide_queries: int
     """Whether queries that meet a quantized side are kept as floats."""
+    tight: bool
+    """Whether offsets are worked out at every turn, to save their registers."""
     direct: bool
     """Whether the sums go straight to the partials, being too many for threadgroup memory."""
+
+
+class _Work(NamedTuple):
+    format: Format
+    latent: bool
+    long_call: bool
+    cuda: bool
+    """There a register holds two operands, where on Metal each is widened to a float."""
+
+    @property
+    def summed(self) -> Side:
+        return self.format.sides[not self.latent]
+
+    def widest_chunk(self, side: Side) -> int:
+        return 16 if side.bits else 16 // self.format.dtype.size
+
+    def slice(self, team: int) -> tuple[int, int]:
+        """The elements that a lane sums, and its chunk: the widest that pads the least."""
+        sizes = [size for size in (16, 8, 4, 2) if size <= self.widest_chunk(self.summed)]
+        options = [(ceil_div(self.summed.dim, 8 * size * team) * size, size) for size in sizes]
+        return min(options, key=lambda option: option[0] + option[0] // option[1])
+
+    def spare_registers(self, team: int, tiles: int) -> int:
+        """What the sums and the softmax leave, beyond the least that loads need."""
+        sums = 2 * tiles * self.slice(team)[0]
+        if self.cuda:
+            return 48 - sums
+        return 46 - sums - (6 if self.format.quantized else 4) * tiles
+
+    def query_bytes(self, wide: bool) -> int:
+        """Of one column."""
+        total = 0
+        for side in self.format.sides[: 1 + self.latent]:
+            per_round = 4 * self.widest_chunk(side)
+            size = 4 if wide and side.bits else self.format.dtype.size
+            total += ceil_div(side.dim, per_round) * per_round * size
+        return total
+
+    def precisions(self) -> list[tuple[bool, bool]]:
+        """The choices of `precise` and `wide_queries`, the best first."""
+        if self.format.dtype.size == 4:
+            return [(True, False)]
+        if self.cuda:  # Precise weights take a second multiply, and wide queries a conversion.
+            return [(not (self.long_call or self.summed.bits), False), (False, False)]
+        return [(True, self.format.quantized), (True, False), (False, False)]
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _widest_chunk(record_format: Format, side: Side) -> int:
-    return 16 if side.bits else 16 // record_format.dtype.size
-
-
-def _slice(record_format: Format, side: Side, team: int) -> tuple[int, int]:
-    """The elements of a value that a lane sums, and its chunk: the widest that pads the least."""
-    sizes = [size for size in (16, 8, 4, 2) if size <= _widest_chunk(record_format, side)]
-    options = [(ceil_div(side.dim, 8 * size * team) * size, size) for size in sizes]
-    return min(options, key=lambda option: option[0] + option[0] // option[1])
-
-
-def _query_bytes(record_format: Format, latent: bool, wide: bool) -> int:
-    """Of one column."""
-    total = 0
-    for side in record_format.sides[: 1 + latent]:
-        per_round = 4 * _widest_chunk(record_format, side)
-        size = 4 if wide and side.bits else record_format.dtype.size
-        total += ceil_div(side.dim, per_round) * per_round * size
-    return total
-
-
-def _fit(
-    tuning: Tuning, record_format: Format, latent: bool, columns: int, rough: bool, cuda: bool
-) -> Tiling | None:
-    """The smallest team whose sums fit its registers. Mirrors the spaces in sweep.h."""
-    summed, tiles = record_format.sides[not latent], ceil_div(columns, 8)
-    sums = {team: 2 * tiles * _slice(record_format, summed, team)[0] for team in _TEAMS}
-    team = next((team for team in _TEAMS if sums[team] <= _FEW_SUMS), _TEAMS[-1])
-    if sums[team] > _MOST_SUMS:
-        return None
+def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
+    """The smallest team that has registers to spare. Mirrors the spaces in sweep.h."""
+    tiles = ceil_div(columns, 8)
+    roomy = (
+        team
+        for team in _TEAMS
+        if 2 * tiles * work.slice(team)[0] <= _FEW_SUMS and work.spare_registers(team, tiles) >= 4
+    )
+    team = next(roomy, _TEAMS[-1])
+    spare = work.spare_registers(team, tiles)
+    chunk = work.slice(team)[1]
+    if spare < 0:
+        # Narrower loads make room, and with this many columns it is not loads that take the time.
+        if work.cuda or work.format.quantized or spare < -14:
+            return None
+        chunk = min(chunk, work.widest_chunk(work.summed) // 2)
     simdgroups = max(team, tuning.simdgroups)
-    room = THREADGROUP_BYTES - simdgroups * tiles * 8 * 4
-    results = columns * (summed.dim + 2) * 4
+    room = THREADGROUP_BYTES - simdgroups * 4 * (16 * tiles + 36)  # less board, places and votes
+    results = columns * (work.summed.dim + 2) * 4
     while simdgroups > team and simdgroups // team * results > room:
         simdgroups //= 2
-    # On CUDA precise weights take a second multiply, and wide queries a conversion.
-    floats = record_format.dtype.size == 4
-    options = [(not (rough or summed.bits), False)] if cuda else [(True, True), (True, False)]
-    for precise, wide in [(True, False)] if floats else [*options, (False, False)]:
+    ahead = tuning.ahead if work.cuda or spare >= 10 else 8
+    tight = not work.cuda and (team > 1 or tiles > 1)
+    for precise, wide in work.precisions():
         weights = (team > 1) * 16 * simdgroups * 8 * tiles * (4 if precise else 2)
-        if columns * _query_bytes(record_format, latent, wide) + weights <= room:
-            chunk = _slice(record_format, summed, team)[1]
-            ahead = tuning.ahead if sums[team] + 8 * tiles <= 48 else min(tuning.ahead, 16)
-            wide = wide and record_format.quantized
-            return Tiling(
-                columns, simdgroups, team, chunk, ahead, int(precise), int(wide), results > room
-            )
+        if columns * work.query_bytes(wide) + weights <= room:
+            sizes = columns, simdgroups, team, chunk, ahead
+            return Tiling(*sizes, int(precise), int(wide), tight, results > room)
     return None
 
 
 @lru_cache(maxsize=256)
 def tiling_for(
-    tuning: Tuning, record_format: Format, latent: bool, n_heads: int, n_queries: int, cuda: bool
+    tuning: Tuning, record_format: Format, latent: bool, n_columns: int, long_call: bool, cuda: bool
 ) -> Tiling:
-    """For `n_heads` query heads on each KV head: the fewest reads of the history that fit."""
-    n_columns, rough = n_heads * n_queries, n_queries > _SHORT_QUERIES
-    fitting = {
-        columns: tiling
-        for columns in range(4, tuning.columns + 1, 4)
-        if (tiling := _fit(tuning, record_format, latent, columns, rough, cuda))
-    }
-    most = max(fitting)
-    even = ceil_div(n_columns, ceil_div(n_columns, most))
-    return fitting.get(ceil_div(even, 8) * 8, fitting[most])
+    """For `n_columns` on each KV head: the fewest reads of the history, then the least padding."""
+    work = _Work(record_format, latent, long_call, cuda)
+    fitting = [t for n in range(4, tuning.columns + 1, 4) if (t := _fit(tuning, work, n))]
+    return min(
+        fitting,
+        key=lambda t: (ceil_div(n_columns, t.columns), ceil_div(t.columns, 8), -t.columns),
+    )

@@ -29,7 +29,7 @@ CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024)
 
 # Unmeasured. A row of 1,024 tokens on 8 KV heads makes 128 threadgroups, a few for each core of
 # the largest chips. MLX's vector attention takes 32 to 1,024 threadgroups per KV head on long rows.
-METAL = Tuning(simdgroups=4, threadgroups=512, least_split=64, whole_row=128)
+METAL = Tuning(simdgroups=4, threadgroups=512, least_split=64, whole_row=128, ahead=16)
 
 
 def candidates(name: str) -> list[Tuning]:
@@ -40,7 +40,7 @@ def candidates(name: str) -> list[Tuning]:
         default,
         *(replace(default, threadgroups=n) for n in filling),
         replace(default, least_split=2 * default.least_split, whole_row=4 * default.whole_row),
-        replace(default, ahead=16),
+        replace(default, ahead=default.ahead // 2),
         replace(default, columns=16),
     ]
 

@@ -15,6 +15,7 @@ STORAGE = ("storage", "ticket")
 _PAGES = ("table", "member")
 _ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
 _ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
+_GATHER_BATCH = 4
 _MERGE_SIMDGROUPS = 8
 _MERGE_SLICE = 128
 
@@ -94,6 +95,7 @@ class Variants:
             ["keys", "values"] if new else [],
             ["seen_keys", "seen_values", *["spoils_below"] * screen],
             simdgroups=_ROW_SIMDGROUPS,
+            batch=_GATHER_BATCH,
             new=new,
             screen=screen,
         )
@@ -103,7 +105,7 @@ class Variants:
             ((*shape, side.dim), record_format.dtype) for side in record_format.sides
         ]
         outputs += [(shape, mx.uint32)] * screen
-        groups = ceil_div(length, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
+        groups = ceil_div(length, _ROW_SIMDGROUPS * _GATHER_BATCH), plan.spec.heads, len(plan.rows)
         # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
         return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64))
 
@@ -136,10 +138,11 @@ class Variants:
         )
         # With one query the two axes need no swap afterwards.
         axes = (n_queries, n_heads) if n_queries > 1 else (n_heads, 1)
-        result = [((n_rows, *axes, dim), dtype)]
+        result: list[tuple[Sequence[int], mx.Dtype]] = [((n_rows, *axes, dim), dtype)]
         merge, outputs = None, result
         if split:
-            outputs = [((n_splits, n_heads, n_queries, dim + 2), mx.float32)]
+            columns = plan.spec.heads, n_queries, n_heads // plan.spec.heads
+            outputs = [((n_splits, *columns, dim + 2), mx.float32)]
             width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
             merger = self.kernel(
                 "merge",

@@ -7,6 +7,7 @@
 #define threadgroup
 #define THREADGROUP_ARRAY __shared__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define METAL_FUNC __device__ __forceinline__
 
 #define threadgroup_position_in_grid blockIdx
@@ -42,9 +43,8 @@ METAL_FUNC T simd_shuffle_xor(T value, ushort mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
 
-template <typename T>
-METAL_FUNC T simd_shuffle(T value, ushort lane) {
-  return __shfl_sync(~0u, value, lane);
+METAL_FUNC bool simd_any(bool value) {
+  return __any_sync(~0u, value);
 }
 
 METAL_FUNC float simd_sum(float value) {

@@ -89,7 +89,8 @@ METAL_FUNC uint powers(int exponent) {
 }
 
 template <typename E>
-METAL_FUNC Levels<E> levels_of(uint groups) {
+METAL_FUNC Levels<E> levels_of(uint first, uint second) {
+  const uint groups = halves(first, second, 0);
   const uint lows = groups & 0x00ff00ffu;
   const uint steps = __byte_perm(groups, 0, 0x4341);
   if constexpr (sizeof(E) == 2) {

@@ -4,6 +4,7 @@
 #ifndef __CUDACC__
 #define THREADGROUP_ARRAY threadgroup
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define NO_UNROLL _Pragma("clang loop unroll(disable)")
 #endif
 
 #define CONSTANT_INT static constant constexpr const int

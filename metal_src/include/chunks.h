@@ -48,18 +48,18 @@ METAL_FUNC void load_words(thread uint* words, const device uint8_t* source) {
   }
 }
 
-// Chunk `mine + step` of a row, where only `step` is a constant. A simdgroup's rounds reach
-// REACH chunks, and those past the row's end are zero.
-template <typename C, int REACH>
+// Chunk `mine + step` of a row, where `step` is a constant and `mine` is below MOST. Chunks past
+// the row's end repeat its last one: they meet zeros in the queries, and their sums are dropped.
+template <typename C, int MOST>
 METAL_FUNC C load_chunk(const device uint8_t* record, uint mine, int step) {
   typedef typename C::Of S;
+  constexpr int count = S::DIM / C::SIZE;
+  const int index = MOST + step <= count ? int(mine) : min(int(mine), count - 1 - step);
   C chunk = {};
-  if (REACH * C::SIZE == S::DIM || int(mine) + step < S::DIM / C::SIZE) {
-    load_words<C::BYTES, S::ALIGN>(chunk.words, record + mine * C::BYTES + (S::DATA + step * C::BYTES));
-    if constexpr (S::BITS == 4) {
-      const device ushort* groups = reinterpret_cast<const device ushort*>(record + S::SCALES + 2);
-      chunk.group = groups[(mine + step) * C::SIZE / S::GROUP];
-    }
+  load_words<C::BYTES, S::ALIGN>(chunk.words, record + index * C::BYTES + (S::DATA + step * C::BYTES));
+  if constexpr (S::BITS == 4) {
+    const device ushort* groups = reinterpret_cast<const device ushort*>(record + S::SCALES + 2);
+    chunk.group = (groups + step * C::SIZE / S::GROUP)[uint(index * C::SIZE + step * C::SIZE % S::GROUP) / S::GROUP];
   }
   return chunk;
 }
@@ -76,14 +76,15 @@ METAL_FUNC float shrinkage() {
   return S::BITS == 0 ? 1.0f : float(Levels<Operand<S>>::SHRINK);
 }
 
-// Element `which` of each half of `word`, and in `groups` the group of each.
+// Element `which` of each half of `word`, and the group of each.
 template <typename S>
-METAL_FUNC Pair<Operand<S>> pair_from(uint word, uint groups, int which) {
+METAL_FUNC Pair<Operand<S>> pair_from(uint word, uint first, uint second, int which) {
   if constexpr (S::BITS == 0) {
     return pair_of_word<Operand<S>>(word);
   } else {
-    const uint all = S::BITS == 8 ? 0x01780178u : groups; // 8 bits have a low of -128, a step of 1.
-    return pair_of_codes<S::BITS>(levels_of<Operand<S>>(all), word, which);
+    const uint whole = 0x0178u; // 8 bits have a low of -128, and a step of 1.
+    return pair_of_codes<S::BITS>(
+        levels_of<Operand<S>>(S::BITS == 8 ? whole : first, S::BITS == 8 ? whole : second), word, which);
   }
 }
 
@@ -94,7 +95,7 @@ METAL_FUNC Pair<Operand<typename C::Of>> along_row(const thread C& chunk, int i)
   if constexpr (C::BITS == 32) {
     return pair_of_floats<float>(as_type<float>(chunk.words[2 * i]), as_type<float>(chunk.words[2 * i + 1]));
   } else {
-    return pair_from<S>(chunk.words[i / C::HALF], halves(chunk.group, chunk.group, 0), i % C::HALF);
+    return pair_from<S>(chunk.words[i / C::HALF], chunk.group, chunk.group, i % C::HALF);
   }
 }
 
@@ -107,8 +108,7 @@ METAL_FUNC Pair<Operand<typename C::Of>> across_rows(const thread C* rows, int e
   if constexpr (C::BITS == 32) {
     return pair_of_floats<float>(as_type<float>(first), as_type<float>(second));
   } else {
-    const uint groups = halves(rows[0].group, rows[1].group, 0);
-    return pair_from<S>(halves(first, second, e / C::HALF % 2), groups, e % C::HALF);
+    return pair_from<S>(halves(first, second, e / C::HALF % 2), rows[0].group, rows[1].group, e % C::HALF);
   }
 }
 

@@ -59,6 +59,7 @@ METAL_FUNC void store_row(device uint8_t* record, Input input, int64_t stride, i
   if constexpr (S::BITS == 0) {
     // Element to element, never through float: NaN payloads survive.
     device Element* data = reinterpret_cast<device Element*>(record + S::DATA);
+    NO_UNROLL
     for (int first = lane; first < S::DIM; first += 128) {
       Element held[4]; // Loads first: the compiler cannot know that they miss `data`.
       UNROLL

@@ -15,9 +15,24 @@ CONSTANT_INT STRIDE = 16 * KV_SIMDGROUPS;
 
 struct Seat {
   int lane;
+  int simdgroup;
   int member;
   int team;
 };
+
+METAL_FUNC Seat seat_of(uint index) {
+  return {int(index % 32), int(index / 32), int(index / 32 % KV_TEAM), int(index / 32 / KV_TEAM)};
+}
+
+// The same seat, but a compiler cannot tell. So it works out what follows from it where that is
+// used, instead of holding some twenty offsets in registers all through the loop.
+METAL_FUNC Seat afresh(Seat seat) {
+#if KV_TIGHT
+  return seat_of(simd_shuffle_xor(uint(32 * seat.simdgroup + seat.lane), ushort(0)) % (32 * KV_SIMDGROUPS));
+#else
+  return seat;
+#endif
+}
 
 typedef Chunk<Summed, KV_CHUNK> SumChunk;
 CONSTANT_INT SUM_ROUNDS = (Summed::DIM + 8 * KV_CHUNK * KV_TEAM - 1) / (8 * KV_CHUNK * KV_TEAM);
@@ -38,44 +53,37 @@ struct Ahead {
 CONSTANT_INT SCORES_AHEAD = Ahead<2 * Scored<Keys>::Load::REGISTERS, SCORE_STEPS>::COUNT;
 CONSTANT_INT SUMS_AHEAD = Ahead<4 * SumChunk::REGISTERS, SUM_STEPS>::COUNT;
 
-// The tokens that every query of the call sees, numbered from 0: the kept ones, then those
-// after a gap of `n_old`. This threadgroup's share ends before `end`.
+// The tokens that every column of the threadgroup sees, numbered from 0: the kept ones, then those
+// after a gap. This threadgroup's split ends before `end`.
 struct History {
   const device uint8_t* records;
-  Sequence sequence;
-  int n_old;
+  Sequence sequence; // with the gap added to its phase
   int end;
-};
-
-// Where a block's tokens lie. Each lane looks up a few, and shuffles hand them round.
-// A member calls its own tokens part 0, and those of member m part `member ^ m`.
-struct Block {
-  uint records[(KV_TEAM + 1) / 2];
+  // The record of each token of this turn and the next, as [2][STRIDE]. Row r of a part's two
+  // tiles holds its tokens 2 r and 2 r + 1, so the records that a lane needs lie side by side.
+  threadgroup uint4* places;
 };
 
 // Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
 // since zero times the NaN it might hold is NaN.
-METAL_FUNC Block find_block(const thread History& history, int first, Seat seat) {
-  Block block;
-  UNROLL
-  for (int i = 0; i < (KV_TEAM + 1) / 2; i++) {
-    const int owner = seat.member ^ ((2 * i + seat.lane / 16) % KV_TEAM);
-    const int token = min(first + 16 * (KV_TEAM * seat.team + owner) + seat.lane % 16, history.end - 1);
-    const int position = token < history.sequence.keep ? token : token + history.n_old;
-    block.records[i] = record_at(history.sequence, position);
-  }
-  return block;
+METAL_FUNC uint look_up(const thread History& history, int first, Seat seat) {
+  const int token = min(first + 16 * seat.simdgroup + seat.lane % 16, history.end - 1);
+  return record_at(history.sequence, token);
 }
 
-METAL_FUNC const device uint8_t*
-record_of(const thread History& history, const thread Block& block, int part, int token) {
-  const uint record = simd_shuffle(block.records[part / 2], ushort(part % 2 * 16 + token));
-  return history.records + uint64_t(record) * KV_RECORD;
+METAL_FUNC int other_side(int side) {
+  return side ^ (STRIDE / 4);
+}
+
+METAL_FUNC void post_place(const thread History& history, int side, uint record, Seat seat) {
+  if (seat.lane < 16) {
+    reinterpret_cast<threadgroup uint*>(history.places + side)[16 * seat.simdgroup + seat.lane] = record;
+  }
 }
 
 struct Cursor {
   int first; // the threadgroup's first token in this turn
-  Block block;
+  int side;  // where this turn's places begin
   const device uint8_t* scored_records[2];
   const device uint8_t* summed_records[4];
   uint key_scales[2];
@@ -87,26 +95,28 @@ struct Cursor {
   SumChunk summed[SUM_STEPS][4];
 };
 
-METAL_FUNC void fetch_scored(
-    thread Cursor& cursor,
-    const thread History& history,
-    const thread Block& block,
-    int step,
-    int lane) {
+METAL_FUNC void
+fetch_scored(thread Cursor& cursor, const thread History& history, int side, int step, Seat seat) {
+  const int lane = seat.lane;
+  if (step == 0) {
+    const uint2 places =
+        reinterpret_cast<const threadgroup uint2*>(history.places + side)[8 * seat.simdgroup + tile_row(lane)];
+    cursor.scored_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
+    cursor.scored_records[1] = history.records + uint64_t(places.y) * KV_RECORD;
+  }
   UNROLL
   for (int i = 0; i < 2; i++) {
     if (step == 0) {
-      cursor.scored_records[i] = record_of(history, block, 0, 8 * i + tile_row(lane));
       cursor.key_scales[i] = load_scale<Keys>(cursor.scored_records[i]);
       cursor.value_scales[i] = load_scale<Values>(cursor.scored_records[i]);
     }
     if (step < KEY_ROUNDS) {
-      cursor.keys[step][i] = load_chunk<Scored<Keys>::Load, 4 * KEY_ROUNDS>(
+      cursor.keys[step][i] = load_chunk<Scored<Keys>::Load, 4>(
           cursor.scored_records[i], tile_quad(lane), 4 * step);
     }
 #if KV_LATENT
     if (step >= KEY_ROUNDS) {
-      cursor.values[step - KEY_ROUNDS][i] = load_chunk<Scored<Values>::Load, 4 * Scored<Values>::ROUNDS>(
+      cursor.values[step - KEY_ROUNDS][i] = load_chunk<Scored<Values>::Load, 4>(
           cursor.scored_records[i], tile_quad(lane), 4 * (step - KEY_ROUNDS));
     }
 #endif
@@ -119,13 +129,17 @@ METAL_FUNC int first_chunk(Seat seat) {
 }
 
 METAL_FUNC void fetch_summed(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
+  if (step % SUM_ROUNDS == 0) {
+    const int part = KV_TEAM * seat.team + step / SUM_ROUNDS;
+    const uint4 places = history.places[cursor.side + 4 * part + tile_quad(seat.lane)];
+    cursor.summed_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
+    cursor.summed_records[1] = history.records + uint64_t(places.z) * KV_RECORD;
+    cursor.summed_records[2] = history.records + uint64_t(places.y) * KV_RECORD;
+    cursor.summed_records[3] = history.records + uint64_t(places.w) * KV_RECORD;
+  }
   UNROLL
   for (int i = 0; i < 4; i++) {
-    if (step % SUM_ROUNDS == 0) {
-      const int token = i / 2 * 8 + 2 * tile_quad(seat.lane) + i % 2;
-      cursor.summed_records[i] = record_of(history, cursor.block, step / SUM_ROUNDS, token);
-    }
-    cursor.summed[step][i] = load_chunk<SumChunk, 8 * SUM_STEPS>(
+    cursor.summed[step][i] = load_chunk<SumChunk, 8 * (SUM_STEPS - SUM_ROUNDS + 1)>(
         cursor.summed_records[i], first_chunk(seat), step % SUM_ROUNDS * 8);
   }
 }
@@ -135,7 +149,7 @@ METAL_FUNC void
 ahead_of_scores(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
   const int beyond = step + SCORES_AHEAD - SCORE_STEPS;
   if (beyond < 0) {
-    fetch_scored(cursor, history, cursor.block, step + SCORES_AHEAD, seat.lane);
+    fetch_scored(cursor, history, cursor.side, step + SCORES_AHEAD, seat);
   }
   UNROLL
   for (int i = 0; i < SUMS_AHEAD; i++) {
@@ -146,12 +160,8 @@ ahead_of_scores(thread Cursor& cursor, const thread History& history, int step, 
 }
 
 // The same at a step of summing, whose last steps start on the next block.
-METAL_FUNC void ahead_of_sums(
-    thread Cursor& cursor,
-    const thread History& history,
-    const thread Block& next,
-    int step,
-    Seat seat) {
+METAL_FUNC void
+ahead_of_sums(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
   const int beyond = step + SUMS_AHEAD - SUM_STEPS;
   if (beyond < 0) {
     fetch_summed(cursor, history, step + SUMS_AHEAD, seat);
@@ -159,18 +169,20 @@ METAL_FUNC void ahead_of_sums(
   UNROLL
   for (int i = 0; i < SCORES_AHEAD; i++) {
     if (i * SUMS_AHEAD / SCORES_AHEAD == beyond) {
-      fetch_scored(cursor, history, next, i, seat.lane);
+      fetch_scored(cursor, history, other_side(cursor.side), i, seat);
     }
   }
 }
 
 METAL_FUNC void seek(thread Cursor& cursor, const thread History& history, int first, Seat seat) {
   cursor.first = first;
+  cursor.side = 0;
   if (first < history.end) {
-    cursor.block = find_block(history, first, seat);
+    post_place(history, 0, look_up(history, first, seat), seat);
+    simdgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL
     for (int step = 0; step < SCORES_AHEAD; step++) {
-      fetch_scored(cursor, history, cursor.block, step, seat.lane);
+      fetch_scored(cursor, history, 0, step, seat);
     }
   }
 }

@@ -144,22 +144,24 @@ METAL_FUNC void write_codes(device uint8_t* record, Codes<S::DIM> codes, int lan
   if (lane == 0) {
     scales[0] = ushort(codes.scale);
   }
+  device uint8_t* bytes = record + S::DATA + uint(lane) * S::BITS / 8;
+  device ushort* groups = scales + 1 + uint(lane) / S::GROUP;
   UNROLL
   for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
-    const int d = lane + 32 * i;
+    const bool inside = holds<S::DIM>(lane, i);
     const uint code = uint(codes.code.at[i]);
     if constexpr (S::BITS == 8) {
-      if (d < S::DIM) {
-        record[S::DATA + d] = uint8_t(code);
+      if (inside) {
+        bytes[32 * i] = uint8_t(code);
       }
     } else {
       const uint next = simd_shuffle_xor(code, ushort(1));
-      if (d < S::DIM && d % 2 == 0) {
-        record[S::DATA + d / 2] = uint8_t(code | (next << 4));
+      if (inside && lane % 2 == 0) {
+        bytes[16 * i] = uint8_t(code | (next << 4));
       }
-      if (d < S::DIM && d % S::GROUP == 0) {
+      if (inside && lane % S::GROUP == 0) {
         const uint group = uint(codes.low.at[i] + 128.0f) | (uint(codes.step.at[i]) << 8);
-        scales[1 + d / S::GROUP] = ushort(group);
+        groups[32 / S::GROUP * i] = ushort(group);
       }
     }
   }
@@ -170,16 +172,17 @@ METAL_FUNC Codes<S::DIM> read_codes(const device uint8_t* record, int lane) {
   const device ushort* scales = reinterpret_cast<const device ushort*>(record + S::SCALES);
   Codes<S::DIM> codes;
   codes.scale = scales[0];
+  const device uint8_t* bytes = record + S::DATA + uint(lane) * S::BITS / 8;
+  const device ushort* groups = scales + 1 + uint(lane) / S::GROUP;
   UNROLL
   for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
-    const int d = lane + 32 * i;
     codes.code.at[i] = 0.0f;
     codes.low.at[i] = 0.0f;
     codes.step.at[i] = 0.0f;
-    if (d < S::DIM) {
-      const uint group = S::BITS == 8 ? 0x0178u : uint(scales[1 + d / S::GROUP]);
-      const uint bits = record[S::DATA + d * S::BITS / 8];
-      codes.code.at[i] = float(S::BITS == 8 ? bits : (bits >> (d % 2 * 4)) & 15u);
+    if (holds<S::DIM>(lane, i)) {
+      const uint group = S::BITS == 8 ? 0x0178u : uint(groups[32 / S::GROUP * i]);
+      const uint bits = bytes[4 * S::BITS * i];
+      codes.code.at[i] = float(S::BITS == 8 ? bits : (bits >> (lane % 2 * 4)) & 15u);
       codes.low.at[i] = low_of(group);
       codes.step.at[i] = step_of(group);
     }

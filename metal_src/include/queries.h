@@ -39,23 +39,25 @@ METAL_FUNC void stage_side(threadgroup uint4* queries, Row<S::DIM> row, int colu
   constexpr uint padded = Q::ROUNDS * 4 * size;
   UNROLL
   for (int i = 0; i < int(padded + 31) / 32; i++) {
-    const uint d = lane + 32 * i;
+    const uint d = lane + 32 * (i % 2); // The pattern repeats after 64 elements.
     const uint pair = d % size / (2 * reach) * reach + d % reach; // as along_row() counts them
     const uint k = d / size % 4 * 2 + d / reach % 2;
     const uint piece = d / (4 * size) * Q::PIECES + pair / Q::PAIRS;
     const uint place = operand_place(k, column);
-    if (d < padded) {
-      threadgroup Staged* slot = reinterpret_cast<threadgroup Staged*>(queries + piece * SLOTS + place / 2);
+    if (holds<padded>(lane, i)) {
+      threadgroup uint4* later = queries + i / 2 * (16 / size) * Q::PIECES * SLOTS;
+      threadgroup Staged* slot = reinterpret_cast<threadgroup Staged*>(later + piece * SLOTS + place / 2);
       slot[pair % Q::PAIRS * 2 + place % 2] =
           static_cast<Staged>(i < Row<S::DIM>::SIZE ? row.at[i % Row<S::DIM>::SIZE] : 0.0f);
     }
   }
 }
 
-METAL_FUNC void stage(threadgroup uint4* queries, Query query, int column, int lane) {
-  stage_side<Keys>(queries, query.for_key, column, lane);
+METAL_FUNC void
+stage(threadgroup uint4* queries, const device Element* query, int64_t stride, int column, int lane) {
+  stage_side<Keys>(queries, read_query<Keys, 0>(query, stride, lane), column, lane);
 #if KV_LATENT
-  stage_side<Values>(queries + Scored<Keys>::SPACE, query.for_value, column, lane);
+  stage_side<Values>(queries + Scored<Keys>::SPACE, read_query<Values, 1>(query, stride, lane), column, lane);
 #endif
 }
 

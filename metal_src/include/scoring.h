@@ -2,6 +2,7 @@
 #pragma once
 
 #include "format.h"
+#include "placement.h"
 #include "softmax.h"
 
 namespace kv {
@@ -9,28 +10,18 @@ namespace kv {
 // In latent attention a query meets both sides of a record, and the key side is what is summed.
 #if KV_LATENT
 typedef Keys Summed;
+CONSTANT_INT SUMMED_SIDE = 0;
 #else
 typedef Values Summed;
+CONSTANT_INT SUMMED_SIDE = 1;
 #endif
 
-// In the stored basis.
-struct Query {
-  Row<Keys::DIM> for_key;
-#if KV_LATENT
-  Row<Values::DIM> for_value;
-#endif
-};
-
-template <typename Input>
-METAL_FUNC Query read_query(Input input, int64_t stride, int lane) {
-  Query query;
-  query.for_key = read_row<Keys::DIM>(input, stride, lane);
-  to_stored_basis<Keys>(query.for_key, lane);
-#if KV_LATENT
-  query.for_value = read_row<Values::DIM>(input + Keys::DIM * stride, stride, lane);
-  to_stored_basis<Values>(query.for_value, lane);
-#endif
-  return query;
+// The part of a query that meets one side, in the stored basis.
+template <typename S, int SIDE>
+METAL_FUNC Row<S::DIM> read_query(const device Element* query, int64_t stride, int lane) {
+  Row<S::DIM> row = read_row<S::DIM>(query + SIDE * Keys::DIM * stride, stride, lane);
+  to_stored_basis<S>(row, lane);
+  return row;
 }
 
 // A score, in base 2, is capped(product * scale).
@@ -39,8 +30,10 @@ struct Scoring {
   float cap;
 };
 
-METAL_FUNC Scoring scoring_of(float scale, float softcap) {
+METAL_FUNC Scoring scoring_of(const device int* plan) {
+  const float scale = as_type<float>(plan[SCALE]);
 #if KV_SOFTCAP
+  const float softcap = as_type<float>(plan[SOFTCAP]);
   return {scale / softcap, softcap * LOG2_E};
 #else
   return {scale * LOG2_E, 0.0f};

@@ -11,7 +11,7 @@ namespace kv {
 
 template <int DIM>
 struct Partial {
-  float top;   // the largest score so far
+  float top;   // near the largest score so far
   float total; // the sum of the weights, 2^(score - top)
   Row<DIM> sum;
 };
@@ -52,8 +52,8 @@ template <int DIM, typename Pointer>
 METAL_FUNC void write_partial(Pointer target, Partial<DIM> partial, int lane) {
   UNROLL
   for (int i = 0; i < Row<DIM>::SIZE; i++) {
-    if (lane + 32 * i < DIM) {
-      target[lane + 32 * i] = partial.sum.at[i];
+    if (holds<DIM>(lane, i)) {
+      (target + lane)[32 * i] = partial.sum.at[i];
     }
   }
   if (lane == 0) {

@@ -25,6 +25,11 @@ CONSTANT_INT RESULT_SPACE = TEAMS * KV_COLUMNS * (Summed::DIM + 2) / 4;
 CONSTANT_INT SWEEP_SPACE = QUERY_SPACE + WEIGHT_SPACE;
 CONSTANT_INT WORKSPACE = SWEEP_SPACE > RESULT_SPACE ? SWEEP_SPACE : RESULT_SPACE;
 
+CONSTANT_INT BOARD = KV_SIMDGROUPS * TILES * 8; // a number for each simdgroup and column
+
+// Scores may pass their column's top by this much before it is raised, which makes that rare.
+#define HEADROOM 3.0f
+
 struct Sweep {
   float sums[TILES][SUM_ROUNDS][KV_CHUNK * 2]; // [element][column]
   float top[TILES * 2];                        // the same in all of a team
@@ -40,9 +45,26 @@ METAL_FUNC void team_barrier() {
   }
 }
 
-// Where a member posts a number for this lane's column `c`, in [team][column][member].
-METAL_FUNC int post_of(Seat seat, int c, int member) {
-  return ((seat.team * TILES + c / 2) * 8 + 2 * tile_quad(seat.lane) + c % 2) * KV_TEAM + member;
+// Where a member of this team posts a number for each of this lane's columns.
+METAL_FUNC int post_of(Seat seat, int member) {
+  return ((seat.team * KV_TEAM + member) * 4 + tile_quad(seat.lane)) * TILES * 2;
+}
+
+METAL_FUNC void post_columns(const thread float* numbers, threadgroup float* board, Seat seat) {
+  if (tile_row(seat.lane) == 0) {
+    UNROLL
+    for (int c = 0; c < TILES * 2; c++) {
+      board[post_of(seat, seat.member) + c] = numbers[c];
+    }
+  }
+}
+
+// Tops are only needed between the two products, and wait out the rest in threadgroup memory.
+METAL_FUNC void recall_tops(thread Sweep& sweep, const threadgroup float* board, Seat seat) {
+  UNROLL
+  for (int c = 0; c < TILES * 2; c++) {
+    sweep.top[c] = board[BOARD + post_of(seat, seat.member) + c];
+  }
 }
 
 // The scores of this member's 16 tokens, as [tile][token][column].
@@ -83,53 +105,78 @@ METAL_FUNC void score_part(
   }
 }
 
+// Of this lane's two tokens.
+METAL_FUNC float larger_score(const thread float* scores, int c) {
+  return max(scores[c / 2 * 4 + c % 2], scores[c / 2 * 4 + c % 2 + 2]);
+}
+
+// Whether any score of the threadgroup, or of a team of one, has left the headroom.
+METAL_FUNC bool
+outgrown(const thread Sweep& sweep, const thread float* scores, threadgroup uint* votes, Seat seat) {
+  float excess = NO_SCORE;
+  UNROLL
+  for (int c = 0; c < TILES * 2; c++) {
+    excess = max(excess, larger_score(scores, c) - sweep.top[c]);
+  }
+  const bool mine = simd_any(excess > HEADROOM);
+  if (KV_TEAM > 1 && seat.lane == 0) {
+    votes[seat.simdgroup] = uint(mine);
+  }
+  team_barrier();
+  return KV_TEAM == 1 ? mine : simd_any(votes[seat.lane % KV_SIMDGROUPS] != 0);
+}
+
 // Raise each column's top to the team's largest score, and rescale what was summed before.
 METAL_FUNC void
-raise_tops(thread Sweep& sweep, const thread float* scores, threadgroup float* tops, Seat seat) {
+raise_tops(thread Sweep& sweep, const thread float* scores, threadgroup float* board, Seat seat) {
   float raised[TILES * 2];
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    raised[c] = max(sweep.top[c], max(scores[c / 2 * 4 + c % 2], scores[c / 2 * 4 + c % 2 + 2]));
+    raised[c] = max(sweep.top[c], larger_score(scores, c));
     UNROLL
     for (int bit = 0; bit < 3; bit++) {
       raised[c] = max(raised[c], simd_shuffle_xor(raised[c], row_bit(bit)));
     }
-    if (KV_TEAM > 1 && tile_row(seat.lane) == 0) {
-      tops[post_of(seat, c, seat.member)] = raised[c];
+  }
+  if constexpr (KV_TEAM > 1) {
+    post_columns(raised, board, seat);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    NO_UNROLL
+    for (int member = 0; member < KV_TEAM; member++) {
+      UNROLL
+      for (int c = 0; c < TILES * 2; c++) {
+        raised[c] = max(raised[c], board[post_of(seat, member) + c]);
+      }
     }
   }
-  team_barrier();
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    float top = KV_TEAM > 1 ? tops[post_of(seat, c, 0)] : raised[c];
-    UNROLL
-    for (int member = 1; member < KV_TEAM; member++) {
-      top = max(top, tops[post_of(seat, c, member)]);
-    }
-    const float fade = fast::exp2(sweep.top[c] - top);
-    sweep.top[c] = top;
+    const float fade = fast::exp2(sweep.top[c] - raised[c]);
+    sweep.top[c] = raised[c];
     sweep.total[c] *= fade;
     UNROLL
     for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
       sweep.sums[c / 2][e / KV_CHUNK][e % KV_CHUNK * 2 + c % 2] *= fade;
     }
   }
+  post_columns(sweep.top, board + BOARD, seat);
 }
 
 // Only the first `n_real` of the member's tokens count.
-METAL_FUNC TileWeights weigh(
-    thread Sweep& sweep,
-    const thread float* scores,
-    const thread Cursor& cursor,
-    int tile,
-    int n_real,
-    int lane) {
+METAL_FUNC void hide_repeats(thread float* scores, int n_real, int lane) {
+  UNROLL
+  for (int i = 0; i < TILES * 4; i++) {
+    scores[i] = 2 * tile_row(lane) + i / 2 % 2 < n_real ? scores[i] : 1.1f * NO_SCORE;
+  }
+}
+
+METAL_FUNC TileWeights
+weigh(thread Sweep& sweep, const thread float* scores, const thread Cursor& cursor, int tile) {
   float weights[4];
   UNROLL
   for (int i = 0; i < 4; i++) {
     const int c = 2 * tile + i % 2;
-    const bool real = i / 2 * 8 + tile_row(lane) < n_real;
-    const float weight = real ? fast::exp2(scores[4 * tile + i] - sweep.top[c]) : 0.0f;
+    const float weight = fast::exp2(scores[4 * tile + i] - sweep.top[c]);
     sweep.total[c] += weight;
 #if KV_LATENT
     weights[i] = weight * scale_of(cursor.key_scales[i / 2]);
@@ -158,75 +205,85 @@ METAL_FUNC void sum_round(
   }
 }
 
-// Tops and weights each lie between the two barriers, so neither needs a second buffer.
+// A turn has two barriers. Votes are read between them and weights are written there, so neither
+// needs a second buffer.
 METAL_FUNC void run_sweep(
     thread Sweep& sweep,
     const thread History& history,
     thread Cursor& cursor,
     Scoring scoring,
     threadgroup uint4* workspace,
-    threadgroup float* tops,
-    Seat seat) {
+    threadgroup float* board,
+    threadgroup uint* votes,
+    Seat own) {
   sweep = {};
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
     sweep.top[c] = NO_SCORE;
   }
-  const int simdgroup = KV_TEAM * seat.team + seat.member;
-  threadgroup TileWeights* posted =
-      reinterpret_cast<threadgroup TileWeights*>(workspace + QUERY_SPACE) + seat.lane;
-
+  post_columns(sweep.top, board + BOARD, own);
+  simdgroup_barrier(mem_flags::mem_threadgroup);
   // Teams that meet at barriers must all take the last turn, with or without tokens.
-  while (cursor.first + (KV_TEAM == 1 ? 16 * simdgroup : 0) < history.end) {
-    const Block next = find_block(history, cursor.first + STRIDE, seat);
+  while (cursor.first + (KV_TEAM == 1 ? 16 * own.simdgroup : 0) < history.end) {
+    Seat seat = afresh(own);
+    const uint next = look_up(history, cursor.first + STRIDE, seat);
     float scores[TILES * 4];
     score_part(scores, history, cursor, scoring, workspace, seat);
-    raise_tops(sweep, scores, tops, seat);
+    seat = afresh(own);
+    if (history.end - cursor.first < STRIDE) {
+      hide_repeats(scores, history.end - cursor.first - 16 * seat.simdgroup, seat.lane);
+    }
+    recall_tops(sweep, board, seat);
+    if (outgrown(sweep, scores, votes, seat)) {
+      raise_tops(sweep, scores, board, seat);
+    }
 
+    post_place(history, other_side(cursor.side), next, seat);
+    threadgroup TileWeights* posted = reinterpret_cast<threadgroup TileWeights*>(workspace + QUERY_SPACE) +
+        KV_TEAM * seat.team * TILES * 32 + seat.lane;
     TileWeights weights[TILES];
-    const int n_real = history.end - cursor.first - 16 * simdgroup;
     UNROLL
     for (int tile = 0; tile < TILES; tile++) {
-      weights[tile] = weigh(sweep, scores, cursor, tile, n_real, seat.lane);
+      weights[tile] = weigh(sweep, scores, cursor, tile);
       if constexpr (KV_TEAM > 1) {
-        posted[(simdgroup * TILES + tile) * 32].words = weights[tile].words;
+        posted[(seat.member * TILES + tile) * 32].words = weights[tile].words;
       }
     }
-    if constexpr (KV_TEAM > 1) {
-      threadgroup_barrier(mem_flags::mem_threadgroup);
-    }
+    team_barrier();
 
     UNROLL
     for (int step = 0; step < SUM_STEPS; step++) {
-      ahead_of_sums(cursor, history, next, step, seat);
+      ahead_of_sums(cursor, history, step, seat);
       UNROLL
       for (int tile = 0; tile < TILES; tile++) {
-        if (step >= SUM_ROUNDS && step % SUM_ROUNDS == 0) {
-          weights[tile].words = posted[((simdgroup ^ (step / SUM_ROUNDS)) * TILES + tile) * 32].words;
+        if (KV_TEAM > 1 && step % SUM_ROUNDS == 0) {
+          weights[tile].words = posted[(step / SUM_ROUNDS * TILES + tile) * 32].words;
         }
       }
       sum_round(sweep, cursor.summed[step], weights, step % SUM_ROUNDS, seat.lane);
     }
-    cursor.block = next;
+    cursor.side = other_side(cursor.side);
     cursor.first += STRIDE;
   }
 }
 
-// Write each team's partial softmaxes to `results`, which is [teams][KV_COLUMNS][dim + 2].
-template <typename Pointer>
-METAL_FUNC void
-end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* totals, Seat seat) {
+METAL_FUNC void post_totals(thread Sweep& sweep, threadgroup float* board, Seat seat) {
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
     UNROLL
     for (int bit = 0; bit < 3; bit++) {
       sweep.total[c] += simd_shuffle_xor(sweep.total[c], row_bit(bit));
     }
-    if (tile_row(seat.lane) == 0) {
-      totals[post_of(seat, c, seat.member)] = sweep.total[c];
-    }
   }
+  post_columns(sweep.total, board, seat);
   threadgroup_barrier(mem_flags::mem_threadgroup); // After this, results may replace the queries.
+}
+
+// Write each team's partial softmaxes to `results`, which is [teams][KV_COLUMNS][dim + 2].
+template <typename Pointer>
+METAL_FUNC void
+end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* board, Seat seat) {
+  recall_tops(sweep, board, seat);
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
     const int column = c / 2 * 8 + 2 * tile_quad(seat.lane) + c % 2;
@@ -242,7 +299,7 @@ end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float
       if (seat.member == 0 && tile_row(seat.lane) == 0) {
         float total = 0.0f;
         for (int member = 0; member < KV_TEAM; member++) {
-          total += totals[post_of(seat, c, member)];
+          total += board[post_of(seat, member) + c];
         }
         partial[Summed::DIM] = sweep.top[c];
         partial[Summed::DIM + 1] = total;

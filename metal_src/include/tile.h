@@ -70,14 +70,16 @@ struct Levels {
   Pair<E> step;
 };
 
-// Each half of `groups` is a byte of low / 16 + 128, then a byte of step.
+METAL_FUNC float byte_plus_1024(uint byte) {
+  return static_cast<float>(as_type<half>(ushort(byte | 0x6400u)));
+}
+
+// A group is a byte of low / 16 + 128, then a byte of step.
 template <typename E>
-METAL_FUNC Levels<E> levels_of(uint groups) {
-  const Pair<half> low = offset_by_1024(groups & 0x00ff00ffu);
-  const Pair<half> step = offset_by_1024((groups >> 8) & 0x00ff00ffu);
+METAL_FUNC Levels<E> levels_of(uint first, uint second) {
   return {
-      {fma(low.first, 16.0f, -18432.0f), fma(low.second, 16.0f, -18432.0f)},
-      {step.first - 1024.0f, step.second - 1024.0f}};
+      {fma(byte_plus_1024(first & 255u), 16.0f, -18432.0f), fma(byte_plus_1024(second & 255u), 16.0f, -18432.0f)},
+      {byte_plus_1024(first >> 8) - 1024.0f, byte_plus_1024(second >> 8) - 1024.0f}};
 }
 
 // Code `which` of each half of `word`.

@@ -25,7 +25,7 @@ struct float2 {
 
 template <typename To, typename From> To as_type(From);
 template <typename T> T simd_shuffle_xor(T, ushort);
-template <typename T> T simd_shuffle(T, ushort);
+bool simd_any(bool);
 float simd_sum(float);
 namespace fast { float exp2(float); }
 namespace precise { float tanh(float); }

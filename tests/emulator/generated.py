@@ -34,3 +34,18 @@ def generated_source(definition, inputs, options):
                 os.dup2(real_stdout, 1)
                 os.close(real_stdout)
         return printed.read_text().split("```")[1]
+
+
+def recording(found):
+    """A metal_kernel() that runs nothing, and adds each launch's source to `found`."""
+
+    def kernel(name, input_names, output_names, source, header, ensure_row_contiguous):
+        definition = {k: v for k, v in locals().items() if k != "found"}
+
+        def launch(*, inputs, **options):
+            found.append(generated_source(definition, inputs, options))
+            return list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
+
+        return launch
+
+    return kernel

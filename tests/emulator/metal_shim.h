@@ -104,10 +104,11 @@ inline void simdgroup_barrier(mem_flags, int site = __builtin_LINE()) {
   emulator_exchange(words, site, &lane);
 }
 
-template <typename T>
-T simd_shuffle(T value, ushort source, int site = __builtin_LINE()) {
-  uint lane, words[4] = {as_type<uint>(value)};
-  return as_type<T>(emulator_exchange(words, site, &lane)[source][0]);
+inline bool simd_any(bool value, int site = __builtin_LINE()) {
+  uint lane, words[4] = {value};
+  const auto all = emulator_exchange(words, site, &lane);
+  for (int i = 0; i < 32; i++) value |= all[i][0];
+  return value;
 }
 
 template <typename T>
