@@ -19,7 +19,7 @@ from local_server import Client, Reply, Uncached, finish, save_tiny_model, serve
 from tqdm import tqdm
 
 MODELS = ("llama", "gemma3_text", "qwen3_5")
-POOL_BYTES = 800_000  # about six conversations of the dense model, for all three
+POOL_BYTES = 1_200_000  # about nine conversations of the dense model, for all three
 WAVES = 10
 SETTLED = 2  # waves, after which memory must not grow
 BAD: list[dict[str, Any]] = [

@@ -120,8 +120,8 @@ class Runner:
             self._sweep(lane)
 
     def _sweep(self, lane: Lane) -> None:
-        for sequence in [row for row in lane.rows if row.finished]:
-            self.end(sequence)
+        if finished := [row for row in lane.rows if row.finished]:
+            self._end_all(finished)
 
     def _make_room(self) -> None:
         if self._budget.reclaim():
@@ -143,17 +143,19 @@ class Runner:
         lane = self._lane_of(sequence)
         return sequence.tracks if lane is None else lane.tracks_of(sequence)
 
-    def _take_out(self, sequence: Sequence) -> None:
-        """Store what it has computed, and give its pages back."""
-        if sequence.tracks:
+    def _take_out(self, sequences: list[Sequence]) -> None:
+        """Store what these have computed, and give their pages back. They are of one lane."""
+        for sequence in [s for s in sequences if s.tracks]:
             try:
                 sequence.keep(self.tracks_of(sequence))
             except Exception:
                 log.exception("%s could not be stored for reuse.", sequence.job.name)
             self._budget.trim_stored()
-        if (lane := self._lane_of(sequence)) is not None:
-            lane.remove([sequence])
-        self._forget(sequence)
+        if (lane := self._lane_of(sequences[0])) is not None:
+            with self.failing_alone([row for row in lane.rows if row not in sequences]):
+                lane.remove(sequences)
+        for sequence in sequences:
+            self._forget(sequence)
 
     def _forget(self, sequence: Sequence) -> None:
         sequence.let_go()
@@ -167,7 +169,7 @@ class Runner:
         if (lane := self._lane_of(sequence)) is not None:
             self._settle(lane)
         if sequence.tracks:
-            self._take_out(sequence)
+            self._take_out([sequence])
             insort(self.waiting, sequence, key=by_age)
             sequence.held_back = True
             self._metrics.pauses.inc()
@@ -176,8 +178,12 @@ class Runner:
     def end(self, sequence: Sequence, refusal: Refusal | None = None) -> None:
         if refusal is not None:
             sequence.job.events.put(refusal)
-        self._take_out(sequence)
-        self.all.pop(sequence.job.name, None)
+        self._end_all([sequence])
+
+    def _end_all(self, sequences: list[Sequence]) -> None:
+        self._take_out(sequences)
+        for sequence in sequences:
+            self.all.pop(sequence.job.name, None)
         for other in self.waiting:
             other.held_back = False
 

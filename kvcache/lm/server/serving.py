@@ -98,6 +98,7 @@ class Server:
 def serve(options: dict[str, Any], arguments: list[str]) -> None:
     """Run until Ctrl-C or SIGTERM. A second one does not wait for the disk."""
     server = Server(options, arguments)
+    gc.freeze()  # Or each full collection would stop all replies to walk the imported modules.
 
     def stop(number: int, frame: Any) -> None:
         if not server.healthy:  # It is still loading, or already stopping.

@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 
 import pytest
@@ -29,6 +30,14 @@ def check():
         return reply
 
     return checker
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """As in the command. A server collects garbage whenever it loads a model."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
