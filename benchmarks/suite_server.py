@@ -1,7 +1,7 @@
 """Eight agents on one 16K system prompt take three turns each, over HTTP, beside mlx_lm.server.
 
-Both servers run with no flags, on random weights of Llama 3.2 3B's shape. The text is Python's
-standard library, and the tokenizer a byte-level BPE trained on it, so that nothing is downloaded.
+Both servers run with their defaults, on random weights of Llama 3.2 3B's shape. The text is
+Python's standard library, and the tokenizer a byte-level BPE trained on it: nothing is downloaded.
 """
 
 import argparse
@@ -19,13 +19,15 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 from harness import WARMING, K, Result, repeats, sized
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+import kvcache
 
 AGENTS, TURNS = 8, 3
 SYSTEM, MESSAGE, REPLY = sized((16 * K, 64, 32), (512, 8, 4))  # tokens
@@ -93,13 +95,16 @@ def save_model(folder: Path, tokenizer: Tokenizer) -> None:
 
 @contextlib.contextmanager
 def started(command: list[str], folder: Path) -> Iterator[int]:
+    """It loads the model when a request names it, so it can start before the model is saved."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         port = probe.getsockname()[1]
-    flags = ["--model", str(folder), "--host", HOST, "--port", str(port)]
+    flags = ["--host", HOST, "--port", str(port)]
     with open(folder / f"{port}.log", "w+") as log:
-        offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-        process = subprocess.Popen([sys.executable, *command, *flags], stderr=log, env=offline)
+        path = os.pathsep.join([str(Path(kvcache.__file__).parents[1]), *sys.path[1:]])
+        offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
+        command = [sys.executable, *command, *flags]
+        process = subprocess.Popen(command, stderr=log, env=offline, cwd=folder)
         try:
             yield port
         except Exception as error:
@@ -111,7 +116,7 @@ def started(command: list[str], folder: Path) -> Iterator[int]:
 
 
 def wait_for(port: int) -> None:
-    for _ in range(600):
+    for _ in range(1200):
         with contextlib.suppress(OSError), socket.create_connection((HOST, port)):
             return
         time.sleep(0.1)
@@ -127,7 +132,7 @@ class Turn(NamedTuple):
 
 
 def ask(port: int, messages: list[dict[str, str]]) -> Turn:
-    body = {"messages": messages, "max_tokens": REPLY, "stream": True}
+    body = {"model": ".", "messages": messages, "max_tokens": REPLY, "stream": True}
     body["stream_options"] = {"include_usage": True}
     start, wait, text = time.perf_counter(), 0.0, ""
     with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=120)) as connection:
@@ -165,11 +170,11 @@ def figures(port: int, system: str, messages: list[list[str]]) -> tuple[float, f
     return 1e3 * statistics.median(turn.wait for turn in turns), 1e3 * seconds / n_tokens
 
 
-def run(commands: Any = COMMANDS) -> Iterator[Result]:
-    texts = Texts()
+def run() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(started(command, Path(folder))) for command in COMMANDS]
+        texts = Texts()
         save_model(Path(folder), texts.tokenizer)
-        ports = [stack.enter_context(started(command, Path(folder))) for command in commands]
         system = texts.take(SYSTEM)
 
         def warm_up(port: int) -> None:
@@ -186,7 +191,7 @@ def run(commands: Any = COMMANDS) -> Iterator[Result]:
             rounds.append([figures(port, system, messages) for port in ports])
         for i, name, target in ((0, "first token", 2), (1, "time per token of all", 2.1)):
             sides = [[side[i] for side in own] for own in zip(*rounds, strict=True)]
-            ours, peer = (statistics.median(side) for side in sides[:2])
+            ours, peer = (statistics.median(side) for side in sides)
             name = f"Eight agents over HTTP, {name}"
             yield Result(name, ours, peer, "ms", target, details={"rounds": sides}, cuda_only=True)
 
