@@ -24,7 +24,7 @@ Chore = Callable[[], object]
 _PAUSE = 40
 """While caches are live, the thread rests so many times as long as it kept Python busy."""
 _WORTHWHILE = 3
-"""A busy conversation's state is written once it spares so many times its size in other rows."""
+"""What waits for idleness is written anyway once that makes so many times its size reusable."""
 _REPEAT_AFTER = 300.0
 
 
@@ -197,12 +197,9 @@ class Writer:
     def _state_is_worthwhile(self, survey: Survey, tasks: list[Task]) -> bool:
         """So that a conversation which is never idle, and then killed, does not lose everything."""
         layout, n_tokens = self._pool.arenas.layout, survey.trail.n_tokens
-        kinds, size = (
-            range(len(layout.kinds)),
-            sum(t.n_bytes for t in tasks if self._is_state(t.kind)),
-        )
+        kinds, size = range(len(layout.kinds)), sum(t.n_bytes for t in tasks if not t.urgent)
         per_token = sum(copies.token_bytes(layout, k) for k in kinds if not self._is_state(k))
-        if not (size and per_token):
+        if not (per_token and any(self._is_state(task.kind) for task in tasks)):
             return False
         only_global = [NONE if self._is_state(kind) else 0 for kind in kinds]
         reached = survey.longest(Held(n_tokens, [only_global] * n_blocks(n_tokens))).n_tokens
