@@ -180,7 +180,7 @@ class Writer:
         with index.reading():
             survey = self._survey(job, index)
             left = [t for t in list(job.tasks) if self._lacking(survey, t, found) is not None]
-            worthwhile = self._state_is_worthwhile(survey, left)
+            worthwhile = self._state_is_worthwhile(job, survey, left)
         if gone := [name for name in found if not os.path.exists(self.folder.file(name))]:
             self.folder.remove(gone)
             return  # It is sifted again.
@@ -194,13 +194,15 @@ class Writer:
     def _is_state(self, kind: int) -> bool:
         return kind == STATE or self._pool.index.retentions[kind].bounded
 
-    def _state_is_worthwhile(self, survey: Survey, tasks: list[Task]) -> bool:
+    def _state_is_worthwhile(self, job: Job, survey: Survey, tasks: list[Task]) -> bool:
         """So that a conversation which is never idle, and then killed, does not lose everything."""
-        layout, n_tokens = self._pool.arenas.layout, survey.trail.n_tokens
-        kinds, size = range(len(layout.kinds)), sum(t.n_bytes for t in tasks if not t.urgent)
+        layout, n_tokens = self._pool.arenas.layout, job.trail.n_tokens
+        kinds = range(len(layout.kinds))
+        size = sum(task.n_bytes for task in tasks if self._is_state(task.kind))
         per_token = sum(copies.token_bytes(layout, k) for k in kinds if not self._is_state(k))
-        if not (per_token and any(self._is_state(task.kind) for task in tasks)):
+        if not (size and per_token):
             return False
+        size += (n_tokens - job.prompt_end) * per_token  # The next prompt may drop the reply.
         only_global = [NONE if self._is_state(kind) else 0 for kind in kinds]
         reached = survey.longest(Held(n_tokens, [only_global] * n_blocks(n_tokens))).n_tokens
         return (n_tokens - reached) * per_token >= _WORTHWHILE * size
