@@ -150,11 +150,12 @@ def _family(
         decoders.append(decoder(model, tokens))
     decoders.append(decoder(stock, tokens))
     *ours, peer = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=7)
+    on_cuda = mx.cuda.is_available()  # Stock attention there is slow at several of these shapes.
     for way, own in zip(ways, ours, strict=True):
         target = 0.9 if "ops" in way else _LEAST_RATIO.get(model_type, 1)
         details = {"family": name, "way": way.removeprefix(", "), "layers": n_layers}
         details["floor_ms"] = _held_bytes(tokens) / copy_bandwidth() * 1e3
-        yield Result(f"{name}{way}", own, peer, "ms", target, details=details)
+        yield Result(f"{name}{way}", own, peer, "ms", target, details=details, cuda_only=on_cuda)
 
 
 def run() -> Iterator[Result]:

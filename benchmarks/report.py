@@ -1,0 +1,102 @@
+"""Redraw the tables and plots of docs/benchmarks.md from the rows that run.py wrote."""
+
+import argparse
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import plots
+from result import Result
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+KEPT = Path(__file__).with_name("results.json")
+# Each table's rows, as a suite and a pattern for their names. The other rows stay in KEPT.
+TABLES = {
+    "memory": [
+        ("pool", "chats"),
+        ("server", "tokens"),
+        ("prefill", "temporaries"),
+        ("latent", "2,048.*temporaries"),
+        ("model", "Peak"),
+    ],
+    "time": [
+        ("attention", r"\b(1K|128K)$|128K, (pooled|\d bits)|rows"),
+        ("shapes", "FlashAttention"),
+        ("prefill", r"2,048.*\d$|force_fused|pieces$"),
+        ("model", r"step|prefill, \d+K|edit"),
+        ("hybrid", "step|edit"),
+        ("disk", r"Restore \w+$|against prefill|Decode"),
+        ("server", "HTTP"),
+    ],
+}
+_UNITS = {"us": "µs", "tok": "tokens"}
+
+
+def _figure(value: float, unit: str) -> str:
+    digits = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{digits} {_UNITS.get(unit, unit)}"
+
+
+def _table(rows: list[Result]) -> str:
+    lines = ["| Work | kvcache | Compared with | Ratio | Target |", "|---" * 5 + "|"]
+    for row in rows:
+        meaning = row.meaning.replace("faster than mlx-lm", "mlx-lm's speed")
+        ratio = f"{row.ratio:.2f}x {meaning}{', on CUDA only' * row.cuda_only}"
+        target = "" if row.target is None else f"{row.target:.3g}x"
+        figures = _figure(row.ours, row.unit), _figure(row.peer, row.unit)
+        lines.append(f"| {' | '.join([row.name, *figures, ratio, target])} |")
+    return "\n".join(lines)
+
+
+def _hardware(results: dict[str, Any]) -> str:
+    suites: dict[str, list[str]] = {}
+    for name, suite in results.items():
+        where = "{device}, MLX {mlx}, mlx-lm {mlx-lm}".format(**suite["about"])
+        suites.setdefault(where, []).append(f"`{name}`{' (in part)' * bool(suite['failure'])}")
+    return "\n".join(f"- {where}: {', '.join(names)}." for where, names in suites.items())
+
+
+def _filled(page: str, name: str, text: str) -> str:
+    head, start, rest = page.partition(f"<!-- {name} -->")
+    _, end, tail = rest.partition("<!-- end -->")
+    if not end:
+        sys.exit(f"The page has no <!-- {name} --> with an <!-- end --> after it.")
+    return f"{head}{start}\n\n{text}\n\n{end}{tail}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", nargs="*", type=Path, help=f"files to merge into {KEPT.name}")
+    results = json.loads(KEPT.read_text()) if KEPT.exists() else {}
+    for path in parser.parse_args().results:
+        for name, suite in json.loads(path.read_text()).items():
+            if suite["rows"] and suite["about"]["mode"] == "real":
+                results[name] = suite
+            else:
+                print(f"Left out {name}, which has no rows at real sizes.")
+    KEPT.write_text(json.dumps(results, indent=1) + "\n")
+
+    rows = {name: [Result(**row) for row in suite["rows"]] for name, suite in results.items()}
+    missed = [row for own in rows.values() for row in own if row.verdict == "MISSED"]
+    texts = {"hardware": _hardware(results), "missed": _table(missed) if missed else "None."}
+    for name, wanted in TABLES.items():
+        picked = [r for suite, key in wanted for r in rows.get(suite, []) if re.search(key, r.name)]
+        shown = [row for row in picked if row not in missed]
+        texts[name] = _table(shown) if shown else ""
+    for name, draw in plots.BY_SUITE.items():
+        texts[name] = f"The `{name}` suite has not been run."
+        if name in rows:
+            figure = draw(rows[name], results[name]["about"]["device"])
+            figure.savefig(DOCS / f"{name}.png", dpi=110)
+            texts[name] = f"![{figure.get_suptitle()}]({name}.png)"
+    page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    for name, text in texts.items():
+        page = _filled(page, name, text)
+    (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
+    print(f"Wrote {KEPT}, and the page and plots in {DOCS}.")
+
+
+if __name__ == "__main__":
+    main()
