@@ -20,6 +20,7 @@ TABLES = {
         ("prefill", "temporaries"),
         ("latent", "2,048.*temporaries"),
         ("model", "Peak"),
+        ("disk_counts", "Written.*B$"),
     ],
     "time": [
         ("attention", r"\b(1K|128K)$|128K, (pooled|\d bits)|rows"),

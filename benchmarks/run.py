@@ -88,7 +88,8 @@ class _Part:
 
     def __init__(self, name: str, part: str, tiny: bool) -> None:
         self.name, self._folder = name, tempfile.TemporaryDirectory()
-        self._settings = {"KVCACHE_BENCH": "tiny" * tiny, "KVCACHE_BENCH_PART": part}
+        mode = "tiny" if tiny else os.environ.get("KVCACHE_BENCH", "")
+        self._settings = {"KVCACHE_BENCH": mode, "KVCACHE_BENCH_PART": part}
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self, *flags: str) -> subprocess.Popen[bytes]:
