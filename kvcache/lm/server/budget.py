@@ -133,10 +133,9 @@ class Budget:
 
     def reclaim(self) -> bool:
         """Find more memory for a running request. False if there is none."""
-        if not self._find_more():
-            return False
-        self._divide(self._left())
-        return True
+        if found := self._find_more():
+            self._divide(self._left())
+        return not ranks.everywhere(not found)
 
     def rest(self) -> None:
         """No request is running, so what they borrowed goes back."""

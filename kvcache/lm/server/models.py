@@ -75,6 +75,7 @@ class Loaded:
     """The model's, and its draft's."""
     capacity: int | None
     most_drafts: int
+    batches: bool
 
 
 class Models:
@@ -91,6 +92,8 @@ class Models:
             self.stored,
         )
         self.loaded: Loaded | None = None
+        self._batching: set[Hashable] = set()
+        """The kinds of model that have been found to decode in batches."""
 
     def unload(self) -> None:
         self.loaded, provider = None, self._provider
@@ -139,7 +142,14 @@ class Models:
         most_drafts = min(map(_most_drafts, stores.values())) if len(stores) > 1 else 0
         if len(stores) > 1 and not most_drafts:
             log.warning("The draft model is not used, since a cache cannot take its tokens back.")
-        return Loaded(key, reader, list(stores.values()), capacity, most_drafts)
+        kind = type(model).__module__, key.model
+        with budget.whole():
+            batches = kind in self._batching or store.batches()
+        if batches:
+            self._batching.add(kind)
+        else:
+            log.info("Requests take their steps in turn, since this model cannot batch them.")
+        return Loaded(key, reader, list(stores.values()), capacity, most_drafts, batches)
 
     def _attach_draft(self, key: ModelKey, capacity: int | None, total: int) -> Store:
         """It may run past its own context: its guesses get worse, and nothing else."""

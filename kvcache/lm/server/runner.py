@@ -85,7 +85,7 @@ class Runner:
         # Rounding depends on a batch's shape, so as in mlx-lm, a request with a seed runs alone.
         alone = sequence.careful or sequence.job.args.seed is not None
         capacity, drafted = self.loaded.capacity, len(sequence.tracks) > 1
-        batches = self.loaded.stores[0].batches and not (alone or drafted)
+        batches = self.loaded.batches and not (alone or drafted)
         if batches and (batch := self._batch) is not None:
             self._settle(batch)
         self.prefilling.remove(sequence)

@@ -18,6 +18,8 @@ from ..seat import groups_in
 from . import ranks
 
 Caches = list[Any]
+_PROBED_LENGTHS = 3, 30
+_TOLERANCE = 0.05  # The two batches have one shape, so they round alike.
 
 
 class LateBits(NamedTuple):
@@ -43,9 +45,27 @@ class Store:
     ) -> None:
         self.model, self.vocabulary = model, vocabulary
         self._stored, self._weights, self._late_bits = stored, weights, late_bits
-        self.batches = late_bits is None and all(
-            hasattr(cache, "merge") for cache in make_prompt_cache(model)
-        )
+
+    def batches(self) -> bool:
+        """Whether a row's logits stay its own beside a longer row. Some models' masks forget it."""
+        if self._late_bits is not None:
+            return False
+        try:
+            alike, ragged = (self._beside(n_tokens) for n_tokens in _PROBED_LENGTHS)
+            agrees = (mx.linalg.norm(ragged - alike) <= _TOLERANCE * mx.linalg.norm(alike)).item()
+        except Exception:  # Such as a cache without merge(), or code that wants one offset.
+            agrees = False
+        return ranks.everywhere(bool(agrees))
+
+    def _beside(self, n_tokens: int) -> mx.array:
+        rows = [make_prompt_cache(self.model) for _ in range(2)]
+        for caches, n in zip(rows, (_PROBED_LENGTHS[0], n_tokens), strict=True):
+            self.model(mx.arange(1, n + 1)[None], cache=caches)
+            mx.eval([cache.state for cache in caches])
+        batch = [first.merge([first, second]) for first, second in zip(*rows, strict=True)]
+        logits = self.model(mx.array([[1], [1]]), cache=batch)[0, 0].astype(mx.float32)
+        mx.eval(logits, [cache.state for cache in batch])
+        return logits - logits.mean()
 
     def lookup(self, key: list[int], n_more: int, salt: str | None) -> Lookup:
         """An upper bound on the reuse: whether a cache can be trimmed shows only in open()."""

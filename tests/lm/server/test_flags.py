@@ -1,10 +1,15 @@
 """Starting and stopping the server, and what each flag means."""
 
+import json
+import os
 import signal
+import socket
 import subprocess
+import sys
 
+import mlx.core as mx
 import pytest
-from local_server import finish, server_process
+from local_server import HOST, ROOT, finish, server_process
 from serving import served, tokens
 
 from kvcache.cli.main import main
@@ -121,3 +126,29 @@ def test_a_restart_reuses_what_a_signal_flushed_to_disk(saved, check, tmp_path):
         history = history + reply.tokens + tokens(300, 2)
     with served(*flags[1:]) as client:
         assert check(folder, history, client.ask(history, logprobs=True)).reused == wanted
+
+
+@pytest.mark.skipif(mx.cuda.is_available(), reason="the ring backend runs on the CPU")
+def test_two_ranks_serve_one_sharded_model(saved, check, tmp_path):
+    with socket.socket() as a, socket.socket() as b:
+        for listener in (a, b):
+            listener.bind((HOST, 0))
+        hosts = [[f"{HOST}:{listener.getsockname()[1]}"] for listener in (a, b)]
+    (tmp_path / "hosts.json").write_text(json.dumps(hosts))
+    first, second = ({"MLX_HOSTFILE": str(tmp_path / "hosts.json"), "MLX_RANK": r} for r in "01")
+    flags, prompts = ["--model", str(saved()), "--max-bytes", "80KiB"], [tokens(30), tokens(9, 1)]
+    command = [sys.executable, "-m", "kvcache", "serve", *flags]
+    other = subprocess.Popen(command, cwd=ROOT, env=os.environ | second | {"HF_HUB_OFFLINE": "1"})
+    try:
+        with server_process(*flags, env=first) as (client, process):
+            leaving = client.start(tokens(5, 2), ENDLESS)
+            client.when({"requests running": 1})
+            leaving.close()
+            hot = {"temperature": 2, "logprobs": True}
+            for prompt, connection in [(p, client.start(p, 12, **hot)) for p in prompts]:
+                check(saved(), prompt, finish(connection), 12, greedy=False)
+            assert check(saved(), prompts[0], client.ask(prompts[0])).reused == 29
+            process.terminate()
+            assert (process.wait(60), other.wait(60)) == (0, 0)
+    finally:
+        other.kill()

@@ -108,6 +108,18 @@ def test_cold_requests_that_arrive_together_compute_their_common_start_once(save
         assert client.at_rest()["prefilled_tokens_total"] == 150 + 5 + 6 + 7 + 8
 
 
+@pytest.mark.parametrize(("name", "widest"), [("llama", 3), ("afm7", 1), ("gpt_bigcode", 1)])
+def test_requests_are_batched_unless_the_model_gets_unequal_rows_wrong(saved, check, name, widest):
+    folder, prompts = saved(name), [tokens(n, n) for n in (5, 21, 12)]
+    with served(folder) as client:
+        store = client.server._models.loaded.stores[0]
+        with mock.patch.object(store, "forward", wraps=store.forward) as forward:
+            started = client.together(*[(p, 4, {"logprobs": True}) for p in prompts])
+            for prompt, connection in zip(prompts, started, strict=True):
+                check(folder, prompt, finish(connection), 4)
+        assert max(len(call.args[0]) for call in forward.call_args_list) == widest
+
+
 def test_a_request_reuses_the_prompt_of_one_that_is_still_decoding(saved, check):
     folder, prompt = saved(), tokens(80)
     with served(folder) as client:
