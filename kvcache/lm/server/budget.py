@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+from ...errors import CacheOverflowError
 from ...pool import Pool
 from ...spec.device import free_memory
 from ...spec.layout import Layout
@@ -12,6 +13,10 @@ from . import ranks
 _BYTES_PER_PREFILL_TOKEN = 2**19  # activations: about eight bf16 vectors of a 32K-wide MLP
 _POOL_SHARE = 0.8  # The rest is for attention over a long history, and for growing.
 _STALE_AFTER = 100  # requests
+_TOO_SMALL = (
+    ValueError,
+    CacheOverflowError,
+)  # for a pool's first block, or for pages that are pinned
 
 
 def prefill_bytes(step_size: int) -> int:
@@ -83,7 +88,7 @@ class Budget:
         while True:
             try:
                 return self._divide(self._left(), may_shrink=True)
-            except ValueError:  # That is less than a pool's first block.
+            except _TOO_SMALL:
                 if not self._find_more():
                     raise
 
@@ -117,7 +122,7 @@ class Budget:
             try:
                 pool = self.idle[keys[0]]
                 pool.max_bytes = max(pool.nbytes - max(n_bytes, 1), 1)
-            except ValueError:
+            except _TOO_SMALL:
                 self._drop(keys[0])
             return True
         before = self._stored.nbytes
@@ -167,6 +172,14 @@ class Budget:
         finally:
             for pool, max_bytes in before.items():
                 pool.max_bytes = max_bytes
+
+    def has_room_for_state(self, n_running: int) -> bool:
+        """For one more request's recurrent state, which lies outside the pools.
+
+        A step makes a new state beside the old one, for all rows at once.
+        """
+        held = sum(pool.stats()["state_bytes"] for pool in self.active.values())
+        return ranks.everywhere(not n_running or free_memory() >= held + 2 * held // n_running)
 
     def count_request(self) -> None:
         self._clock += 1

@@ -15,6 +15,7 @@ from .turns import Turns
 
 _MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 256, 1024, 1024
 _CHARACTERS_PER_TOKEN = 32  # Text averages about 4. Past this it is refused without tokenizing.
+_TOKENS_WITHOUT_CAPACITY = 2**18  # stands in for it, in that limit alone
 # These change a tokenizer that all requests share, or what it returns.
 _TOKENIZER_ARGUMENTS = {"truncation", "padding", "max_length", "tokenizer_kwargs", "return_tensors"}
 
@@ -61,7 +62,7 @@ class Reader:
 
     def _read(self, job: Job) -> Prompt:
         tokenizer, args = self._tokenizer, job.args
-        self._check_text(job.request)
+        self._check_text(job.request, args)
         self._check_ids("logit_bias", list(args.logits.logit_bias or ()))
         tokens, segments, state, images = private.tokenize(
             self._turns.under(job.salt), self._processor, self._flags, job.request, args
@@ -96,17 +97,20 @@ class Reader:
                     f"{self._vocabulary - 1}."
                 )
 
-    def _check_text(self, request: Any) -> None:
-        texts = [request.prompt]
-        for content in (message.get("content") for message in request.messages):
-            parts = content if isinstance(content, list) else [{"text": content}]
-            texts += [part.get("text") for part in parts]
-        size = sum(len(text) for text in texts if isinstance(text, str))
-        if self._capacity is not None and size > _CHARACTERS_PER_TOKEN * self._capacity:
-            raise too_long(
-                f"The prompt has {size:,} characters, too many for a capacity of "
-                f"{self._capacity:,} tokens. Shorten it, or raise --capacity."
-            )
+    def _check_text(self, request: Any, args: Any) -> None:
+        size = _n_characters([*vars(request).values(), args.chat_template_kwargs])
+        if size > (most := _CHARACTERS_PER_TOKEN * (self._capacity or _TOKENS_WITHOUT_CAPACITY)):
+            advice = "Shorten it, or raise --capacity." if self._capacity else "Shorten it."
+            raise too_long(f"The prompt has {size:,} characters. The limit is {most:,}. {advice}")
+
+
+def _n_characters(value: Any) -> int:
+    """Of all that a template may write out. Images are not among it."""
+    if isinstance(value, dict):
+        value = [item for item in value.items() if item[0] not in ("image", "image_url")]
+    if isinstance(value, list | tuple):
+        return sum(map(_n_characters, value))
+    return len(value) if isinstance(value, str) else 1
 
 
 def check_request(request: Any, args: Any, salt: Any) -> None:

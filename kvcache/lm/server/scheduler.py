@@ -135,9 +135,11 @@ class Scheduler:
             self._loaded_at = next(self._numbers)
 
     def _has_slot(self) -> bool:
+        n_running = len(self._runner.running())
         return (
             len(self._runner.prefilling) < self._flags.prompt_concurrency
-            and len(self._runner.running()) < self._flags.decode_concurrency
+            and n_running < self._flags.decode_concurrency
+            and self._budget.has_room_for_state(n_running)
         )
 
     def _may_pass(self, sequence: Sequence, other_model: Sequence | None) -> bool:

@@ -32,6 +32,7 @@ def client(saved):
         ({"prompt": "w3 <end>"}, "token 96"),
         ({"prompt": "w3 \ud800"}, "prompt cannot be read"),
         ({"prompt": "w3 " * 30_000}, "characters"),
+        ({"messages": USER, "tools": [{"description": "w3 " * 30_000}]}, "characters"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"repetition_context_size": 2**40}, "repetition_context_size"),

@@ -8,7 +8,7 @@ from local_server import finish
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load
-from serving import served, tokens
+from serving import served, tokens, until
 
 TOKEN = 1024  # bytes, in the tiny llama
 ENDLESS = 90_000
@@ -32,12 +32,12 @@ def test_a_large_max_tokens_evicts_nothing_of_a_hybrids(saved):
 
 
 def test_a_short_request_passes_one_that_waits_but_cannot_keep_it_out(saved, check):
-    folder, large = saved(), tokens(1500, 1)
-    with served(folder, "--max-bytes", 2000 * TOKEN) as client:
+    folder, large = saved(), tokens(750, 1)
+    with served(folder, "--max-bytes", 1000 * TOKEN) as client:
         first, waiting, passing, short = client.together(
-            (tokens(600), ENDLESS, {}),
+            (tokens(260), ENDLESS, {}),
             (large, 2, {}),
-            (tokens(520, 2), ENDLESS, {}),
+            (tokens(260, 2), ENDLESS, {}),
             (tokens(12, 3), 4, {}),
         )
         check(folder, tokens(12, 3), finish(short), 4)
@@ -96,6 +96,31 @@ def test_the_concurrency_flags_hold(saved):
         client.when({"requests running": 2, "requests waiting": 0})
 
 
+def test_a_request_waits_while_the_device_has_no_room_for_its_recurrent_state(saved, monkeypatch):
+    with served(saved("lfm2"), "--max-bytes", "4MB") as client:
+        first = client.start(tokens(4), ENDLESS)
+        until(lambda: client.metrics().get("bytes recurrent"))
+        monkeypatch.setattr("kvcache.lm.server.budget.free_memory", lambda: 100)
+        second = client.start(tokens(4, 1), 2)
+        client.when({"requests running": 1, "requests waiting": 1})
+        first.close()
+        assert len(finish(second).tokens) == 2
+
+
+def test_a_hybrid_whose_state_cannot_be_pooled_stays_within_the_budget(saved, check, monkeypatch):
+    """Its stored prompts pin their pages, and must give way."""
+    monkeypatch.setattr("kvcache.lm.attachment.probe_state", lambda _, __, p, ___: (p, None, "no"))
+    folder = saved("lfm2")
+    with served(folder, "--max-bytes", "100KiB") as client:
+        assert type(client.server._models.loaded.stores[0]).__name__ == "PinningStore"
+        for seed in range(4):
+            reply = check(folder, tokens(60, seed), client.ask(tokens(60, seed)))
+            turn = [*tokens(60, seed), *reply.tokens, 3]
+            assert check(folder, turn, client.ask(turn, 2, logprobs=True), 2).reused == 67
+        check(saved(), tokens(70), client.ask(tokens(70), model=str(saved())))
+        assert client.pool_bytes() <= 100 * 1024
+
+
 def test_a_short_prompt_does_not_wait_for_a_long_prefill(saved):
     with served(saved(), "--prefill-step-size", 16) as client:
         long, short = client.together((tokens(50_000), 1, {}), (tokens(20, 1), 4, {}))
@@ -151,6 +176,15 @@ def test_all_models_share_one_budget(saved, check):
             for prompt, connection in zip(prompts, started, strict=True):
                 check(folder, prompt, finish(connection), 4)
             assert client.at_rest()["bytes live"] == 0 and client.pool_bytes() <= budget
+
+
+def test_what_another_model_pushed_out_comes_back_from_disk(saved, check, tmp_path):
+    prompt = tokens(300)
+    with served(saved(), "--max-bytes", 350 * TOKEN, "--disk", tmp_path) as client:
+        client.ask(prompt, 1)
+        client.ask(tokens(320), 1, model=str(saved(seed=1)))
+        assert check(saved(), prompt, client.ask(prompt, logprobs=True)).reused == 299
+        assert client.at_rest()["reused_tokens_total disk"] > 250
 
 
 def test_newcomers_do_not_put_off_a_switch_for_ever(saved, check):
