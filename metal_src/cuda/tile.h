@@ -57,16 +57,17 @@ METAL_FUNC uint operand_place(uint k, uint column) {
   return sizeof(KV_ELEMENT) == 2 ? 8 * column + k : column / 2 * 16 + 2 * k + column % 2;
 }
 
-template <typename E>
-METAL_FUNC uint transposed(float first, float second) {
-  uint bits = pair_of_floats<E>(first, second).bits;
+METAL_FUNC uint transposed(uint bits) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(bits));
   return bits;
 }
 
+// What two floats lost in becoming `bits`.
 template <typename E>
-METAL_FUNC float residue(float x) {
-  return x - static_cast<float>(static_cast<E>(x));
+METAL_FUNC uint residues(const float* two, uint bits) {
+  const float first = static_cast<float>(as_type<E>(ushort(bits)));
+  const float second = static_cast<float>(as_type<E>(ushort(bits >> 16)));
+  return pair_of_floats<E>(two[0] - first, two[1] - second).bits;
 }
 
 // A byte b, read as a bfloat16, is b * 2^-133. So a mask and one fused multiply decode two codes.
@@ -166,12 +167,15 @@ template <typename E, int PRECISE>
 METAL_FUNC Weights<E, PRECISE> weights_of(const float* four) {
   if constexpr (sizeof(E) == 4) {
     return {{as_type<uint>(four[0]), as_type<uint>(four[1]), as_type<uint>(four[2]), as_type<uint>(four[3])}};
-  } else if constexpr (PRECISE != 0) {
-    return {{transposed<E>(four[0], four[1]), transposed<E>(four[2], four[3]),
-             transposed<E>(residue<E>(four[0]), residue<E>(four[1])),
-             transposed<E>(residue<E>(four[2]), residue<E>(four[3]))}};
   } else {
-    return {{transposed<E>(four[0], four[1]), transposed<E>(four[2], four[3])}};
+    const uint upper = pair_of_floats<E>(four[0], four[1]).bits;
+    const uint lower = pair_of_floats<E>(four[2], four[3]).bits;
+    if constexpr (PRECISE != 0) {
+      return {{transposed(upper), transposed(lower),
+               transposed(residues<E>(four, upper)), transposed(residues<E>(four + 2, lower))}};
+    } else {
+      return {{transposed(upper), transposed(lower)}};
+    }
   }
 }
 

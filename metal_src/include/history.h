@@ -53,6 +53,10 @@ struct Ahead {
 CONSTANT_INT SCORES_AHEAD = Ahead<2 * Scored<Keys>::Load::REGISTERS, SCORE_STEPS>::COUNT;
 CONSTANT_INT SUMS_AHEAD = Ahead<4 * SumChunk::REGISTERS, SUM_STEPS>::COUNT;
 
+// A small block is asked for all at once, so that a turn waits for memory only once.
+CONSTANT_INT AT_ONCE = KV_TEAM == 1 && SUM_STEPS == 1 &&
+    2 * Scored<Keys>::Load::REGISTERS * SCORE_STEPS + 4 * SumChunk::REGISTERS <= KV_AHEAD;
+
 // The tokens that every column of the threadgroup sees, numbered from 0: the kept ones, then those
 // after a gap. This threadgroup's split ends before `end`.
 struct History {
@@ -128,10 +132,11 @@ METAL_FUNC int first_chunk(Seat seat) {
   return 8 * SUM_ROUNDS * seat.member + tile_row(seat.lane);
 }
 
-METAL_FUNC void fetch_summed(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
+METAL_FUNC void
+fetch_summed(thread Cursor& cursor, const thread History& history, int side, int step, Seat seat) {
   if (step % SUM_ROUNDS == 0) {
     const int part = KV_TEAM * seat.team + step / SUM_ROUNDS;
-    const uint4 places = history.places[cursor.side + 4 * part + tile_quad(seat.lane)];
+    const uint4 places = history.places[side + 4 * part + tile_quad(seat.lane)];
     cursor.summed_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
     cursor.summed_records[1] = history.records + uint64_t(places.z) * KV_RECORD;
     cursor.summed_records[2] = history.records + uint64_t(places.y) * KV_RECORD;
@@ -153,8 +158,8 @@ ahead_of_scores(thread Cursor& cursor, const thread History& history, int step, 
   }
   UNROLL
   for (int i = 0; i < SUMS_AHEAD; i++) {
-    if (i * SCORES_AHEAD / SUMS_AHEAD == beyond) {
-      fetch_summed(cursor, history, i, seat);
+    if (AT_ONCE == 0 && i * SCORES_AHEAD / SUMS_AHEAD == beyond) {
+      fetch_summed(cursor, history, cursor.side, i, seat);
     }
   }
 }
@@ -164,13 +169,16 @@ METAL_FUNC void
 ahead_of_sums(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
   const int beyond = step + SUMS_AHEAD - SUM_STEPS;
   if (beyond < 0) {
-    fetch_summed(cursor, history, step + SUMS_AHEAD, seat);
+    fetch_summed(cursor, history, cursor.side, step + SUMS_AHEAD, seat);
   }
   UNROLL
   for (int i = 0; i < SCORES_AHEAD; i++) {
     if (i * SUMS_AHEAD / SCORES_AHEAD == beyond) {
       fetch_scored(cursor, history, other_side(cursor.side), i, seat);
     }
+  }
+  if constexpr (AT_ONCE != 0) {
+    fetch_summed(cursor, history, other_side(cursor.side), 0, seat);
   }
 }
 
@@ -183,6 +191,9 @@ METAL_FUNC void seek(thread Cursor& cursor, const thread History& history, int f
     UNROLL
     for (int step = 0; step < SCORES_AHEAD; step++) {
       fetch_scored(cursor, history, 0, step, seat);
+    }
+    if constexpr (AT_ONCE != 0) {
+      fetch_summed(cursor, history, 0, 0, seat);
     }
   }
 }

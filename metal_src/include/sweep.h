@@ -253,6 +253,8 @@ METAL_FUNC void run_sweep(
 
     UNROLL
     for (int step = 0; step < SUM_STEPS; step++) {
+      const SumChunk rows[4] = {
+          cursor.summed[step][0], cursor.summed[step][1], cursor.summed[step][2], cursor.summed[step][3]};
       ahead_of_sums(cursor, history, step, seat);
       UNROLL
       for (int tile = 0; tile < TILES; tile++) {
@@ -260,7 +262,7 @@ METAL_FUNC void run_sweep(
           weights[tile].words = posted[(step / SUM_ROUNDS * TILES + tile) * 32].words;
         }
       }
-      sum_round(sweep, cursor.summed[step], weights, step % SUM_ROUNDS, seat.lane);
+      sum_round(sweep, rows, weights, step % SUM_ROUNDS, seat.lane);
     }
     cursor.side = other_side(cursor.side);
     cursor.first += STRIDE;

@@ -4,13 +4,16 @@ The emulator applies check_variant() and check_launch() to everything that any t
 test_metal_rules.py applies the rest to a matrix of all variants.
 """
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
+import pytest
 
 MAX_BUFFERS = 31
 MAX_THREADGROUP_BYTES = 32 * 1024
@@ -18,11 +21,19 @@ MAX_THREADGROUP_BYTES = 32 * 1024
 MAX_THREADS = 256
 
 MLX_KERNELS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
-CLANG = shutil.which("clang")
 
 _NOT_IN_METAL = "double|goto|new|delete|virtual|throw|try|catch|dynamic_cast|typeid|register|std"
 _RESERVED = "kernel|vertex|fragment|compute|patch|object_data|ray_data|threadgroup_imageblock|main"
 _KEYWORDS = {"if", "for", "while", "return", "constexpr", "sizeof", "buffer"}
+
+
+def clang():
+    """Apple's own clang lacks the targets that these checks compile for."""
+    found = shutil.which("clang")
+    if sys.platform != "linux" or (found is None and not os.environ.get("CI")):
+        pytest.skip("needs clang on Linux")
+    assert found, "CI must install clang"
+    return found
 
 
 def check_variant(source, buffers, threadgroup_bytes):
@@ -53,7 +64,7 @@ def check_address_spaces(source):
     """
     shim = Path(__file__).with_name("address_spaces.h").read_text()
     command = [
-        CLANG,
+        clang(),
         "-x",
         "clcpp",
         "-cl-std=clc++2021",

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from .metal_rules import CLANG, MAX_THREADGROUP_BYTES
+from .metal_rules import MAX_THREADGROUP_BYTES, clang
 
 MAX_REGISTERS = 128
 _MULTIPLY = 16  # 8 x 8 x 8 products, over 32 lanes
@@ -47,7 +47,7 @@ def assembly(source):
     limits = f"amdgpu_num_vgpr({MAX_REGISTERS}), amdgpu_flat_work_group_size(32, 256)"
     source = _POSITION.sub("", source).replace("[[kernel]]", f"__kernel __attribute__(({limits}))")
     text = Path(__file__).with_name("proxy.h").read_text() + source
-    done = subprocess.run([CLANG, *_COMMAND.split()], input=text, capture_output=True, text=True)
+    done = subprocess.run([clang(), *_COMMAND.split()], input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:3000]
     return done.stdout
 

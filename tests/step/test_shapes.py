@@ -8,6 +8,8 @@ import pytest
 from attention_pair import Pair, error
 from support import BF16, F16, F32, assert_holds, new_cache, to_mlx
 
+from kvcache import targets
+
 BITS_4, BITS_8 = ({"key_bits": bits, "value_bits": bits} for bits in (4, 8))
 LATENT = {"dims": (512, 64), "latent": True}
 
@@ -26,12 +28,13 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_real_shape_is_fused_and_right(kernels, many_splits, monkeypatch, name):
+def test_a_real_shape_is_fused_and_right(kernels, monkeypatch, name):
     options, n = CASES[name]
     options = dict(options)
     make = partial(new_cache, paged=options.pop("paged", False))
-    pair = Pair(make, n_rows=2, **options)
-    pair.append(270, [270, 5])
+    n_old = targets.resolve(kernels).tuning.whole_row + 142  # split, by the target's own tuning
+    pair = Pair(make, n_rows=2, capacity=2048, **options)
+    pair.append(n_old, [n_old, 5])
     monkeypatch.delattr(mx.fast, "scaled_dot_product_attention")
     pair.check(n)
     pair.check(n, [0, 1])
@@ -62,3 +65,32 @@ def test_scores_that_rise_along_the_row(kernels):
     pair.reference.append(0, keys[:, :, :300], values[:, :, :300])
     tokens = [x[:, :, 300:] for x in (np.abs(queries), keys, values)]
     assert error(*pair.attend(17, tokens=tokens)) < 0.005
+
+
+@pytest.mark.parametrize("name", ["deepseek, 4 bits", "qwen3.6, 8 bits", "llama 3, a chunk"])
+@pytest.mark.parametrize("spread", [1, 4])
+def test_error_is_within_one_and_a_half_times_stock_attentions(kernels, name, spread):
+    """Stock attention is taken at its best: in float32, on the rows that read() gives."""
+    options, n = CASES[name]
+    options = dict(options)
+    pair = Pair(partial(new_cache, paged=options.pop("paged", False)), **options)
+    pair.append(200)
+    queries, *new = pair.tokens(n)
+    queries = (queries * spread).astype(BF16)
+    got, wanted = pair.attend(n, tokens=[queries, *new])
+    keys, values = (x.astype(mx.float32) for x in pair.cache.read(0))
+    if pair.latent:
+        keys, values = mx.concatenate([keys, values], axis=-1), keys
+    stock = mx.fast.scaled_dot_product_attention(
+        to_mlx(queries).astype(mx.float32), keys, values, scale=keys.shape[3] ** -0.5, mask="causal"
+    )
+    assert error(got, wanted) <= 1.5 * error(stock.astype(mx.bfloat16), wanted)
+
+
+@pytest.mark.parametrize(("window", "keep"), [(None, 0), (1, 0), (9, 4), (33, 0), (70, 50)])
+def test_threadgroups_that_share_out_a_calls_queries(target, window, keep):
+    """With 3 heads to a group, a query's columns also straddle two threadgroups."""
+    pair = Pair(new_cache, heads=(3, 1), n_rows=2, window=window, keep=keep, rollback=64)
+    for n, lengths in ((64, [64, 12]), (40, [11, 40]), (64, None)):
+        pair.check(n, lengths)
+    pair.check(30, [30, 8], append=False)

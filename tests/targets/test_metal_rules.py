@@ -1,14 +1,13 @@
 """Every kernel variant, as MLX generates it for Metal, against emulator/metal_rules.py."""
 
 import itertools
-import os
 import re
 
 import mlx.core as mx
 import pytest
 from emulator import metal_rules
 from emulator.compiler import compile_kernel
-from emulator.generated import generated_source
+from emulator.generated import recording
 
 from kvcache.spec.formats import Format
 from kvcache.spec.layout import LayerSpec
@@ -33,24 +32,8 @@ def generated(emulated, monkeypatch):
     """A metal target that runs nothing, and the list of sources that it would have compiled."""
     found = []
 
-    def kernel(name, input_names, output_names, source, header, ensure_row_contiguous):
-        definition = {k: v for k, v in locals().items() if k != "found"}
-
-        def launch(*, inputs, **options):
-            found.append(generated_source(definition, inputs, options))
-            return list(map(mx.zeros, options["output_shapes"], options["output_dtypes"]))
-
-        return launch
-
-    monkeypatch.setattr(mx.fast, "metal_kernel", kernel)
+    monkeypatch.setattr(mx.fast, "metal_kernel", recording(found))
     return KernelTarget("metal"), found
-
-
-@pytest.fixture
-def clang():
-    if metal_rules.CLANG is None:
-        assert not os.environ.get("CI"), "CI must install clang"
-        pytest.skip("needs clang")
 
 
 def check_all(found):
@@ -84,7 +67,7 @@ def launch_layer_kernels(target, record_format):
     FORMATS,
     ids=lambda f: "-".join(str(x) for x in (f.dtype, f.key_dim, f.key_bits, f.value_bits)),
 )
-def test_layer_kernels(generated, clang, record_format):
+def test_layer_kernels(generated, record_format):
     target, found = generated
     launch_layer_kernels(target, record_format)
     assert len(found) >= 5
@@ -92,7 +75,7 @@ def test_layer_kernels(generated, clang, record_format):
 
 
 @pytest.mark.parametrize("size", [1, 64], ids=["constant", "device"])
-def test_other_kernels(generated, clang, size):
+def test_other_kernels(generated, size):
     target, found = generated
     for dtype in DTYPES:
         x = mx.zeros((size,), dtype)
@@ -135,7 +118,7 @@ def test_the_largest_heads_fit_threadgroup_memory(generated):
         ("namespace kv {", "void helper();\nnamespace kv {", "outside namespace"),
     ],
 )
-def test_a_planted_fault_is_caught(generated, clang, right, wrong, message):
+def test_a_planted_fault_is_caught(generated, right, wrong, message):
     target, found = generated
     launch_layer_kernels(target, Format(mx.bfloat16, 64, 64))
     assert right in found[0]
