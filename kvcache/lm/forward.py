@@ -81,6 +81,7 @@ def _run_recurrent(
     counts = lengths or [n_tokens] * len(offsets)
     cuts = [_cuts(group, row, *pair) for row, pair in enumerate(zip(offsets, counts, strict=True))]
     step = step_class(sites, before, offsets, n_tokens, lengths, cuts, group.rollback)
+    step.wary, group.decoding = not (group.decoding and n_tokens == 1), n_tokens == 1
     try:
         vars(group).update(goal=(before, offsets), arrays=step.arrays, stepping=True)
         running.step = step
@@ -97,6 +98,7 @@ def _run_recurrent(
         running.step = None
         if not cache.mid_step and cache.offsets == offsets:
             group.settle(before)  # Refused before any layer stored a key.
+        group.decoding = False
         raise
     for row, own in enumerate(cuts if step.followed else ()):
         for n in own:

@@ -75,6 +75,8 @@ class Group:
         self.histories: tuple[History, ...] = ()
         self._sizes = Sizes()
         self.stepping = False
+        self.decoding = False
+        """Whether the last step had one token, so that another like it needs fewer checks."""
         self.loose = False
         """Whether the state was last written from outside, and so goes with no known offset."""
         self.goal: tuple[State, list[int]] | None = None

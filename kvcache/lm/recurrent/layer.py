@@ -34,7 +34,10 @@ class StateLayer(Seat, stock.ArraysCache):
         self.slots = group.seating.slots[seat - len(group.layers) * (not group.seating.stand_in)]
 
     def __getitem__(self, slot: Any) -> Any:
-        return self.group.arrays[self.slots[slot]] if type(slot) is int else self.cache[slot]
+        try:
+            return self.group.arrays[self.slots[slot]]
+        except TypeError:  # A slice.
+            return self.cache[slot]
 
     def __setitem__(self, slot: int, value: mx.array | None) -> None:
         group = self.group

@@ -42,6 +42,11 @@ class Site:
     among: tuple[int, int] | None
     """If it takes a CacheList, and so attends too: its ArraysCache's place, and the length."""
 
+    @functools.cached_property
+    def only_name(self) -> str | None:
+        """Most sites take just one array besides their cache and masks, as their first argument."""
+        return self.names[0] if {*self.names[1:]} == {self.cache_name, *self.mask_names} else None
+
     def arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Arguments:
         named = dict(zip(self.names, args, strict=False), **kwargs)
         del named[self.cache_name]

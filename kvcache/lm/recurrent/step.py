@@ -49,6 +49,9 @@ class _Rows:
 
 
 class Step:
+    wary = True
+    """Whether to look out for a layer that was compiled alone."""
+
     def __init__(
         self,
         sites: Sequence[Site],
@@ -85,8 +88,10 @@ class Step:
         given = self._given
         if len(given) == len(self.sites) or (site := self.sites[len(given)]).module is not module:
             return None
-        refuse_transforms()
-        arguments = site.arguments(args, kwargs)
+        if self.wary:
+            refuse_transforms()
+        name = site.only_name
+        arguments = {name: args[0]} if name and args else site.arguments(args, kwargs)
         if not given and next(filter(has_tokens, arguments.values())).shape[1] != self.n_tokens:
             return None  # The model has added tokens of its own, so this pass is not followed.
         given.append(arguments)
