@@ -1,6 +1,5 @@
 """Changed weights, interrupts, threads and odd calls under attach: right, a miss, or a refusal."""
 
-import copy
 import gc
 import pickle
 import threading
@@ -10,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from interrupts import interrupt_everywhere
+from lm_interrupts import interrupt_actions
 from lm_support import PROMPT, assert_continues, fed, greedy, last_logits, merged, small
 from mlx.utils import tree_flatten
 from mlx_lm.generate import BatchGenerator
@@ -270,52 +270,6 @@ class AdapterLines(set):
     def __contains__(self, place):
         ours = "/lm/" in place[0] or place[0].endswith(("/cache.py", "/planner.py"))
         return not ours or super().__contains__(place)
-
-
-def step(tokens):
-    return lambda model, caches, stored: model(mx.array([tokens]), cache=caches)
-
-
-def rebatch(model, caches, stored):
-    batch = merged([caches, caches])
-    for cache in batch:
-        cache.filter([1])
-    return [cache.extract(0) for cache in batch]
-
-
-ACTIONS = [
-    (step([7]), [*HELD, 7]),
-    (step(PROMPT[:19]), HELD + PROMPT[:19]),
-    (lambda model, caches, stored: trim_prompt_cache(caches, 3), HELD[:-3]),
-    (rebatch, HELD),
-    (lambda model, caches, stored: stored.insert_cache("m", HELD[:-1], caches), HELD),
-    (lambda model, caches, stored: stored.fetch_nearest_cache("m", ASKED), HELD),
-]
-
-
-def interrupt_actions(model, seen):
-    """Afterwards the cache is as before or as after, and so are its fork and the stored prompts."""
-    base, stored, wanted = fed(model, HELD), PromptCache(), {}
-    stored.insert_cache("m", HELD[:10], fed(model, HELD[:10]))
-
-    def check(caches, *sequences):
-        (held,) = {tuple(s) for s in sequences if len(s) == caches[0].group.offsets[0]}
-        if held not in wanted:
-            wanted[held] = last_logits(model, [*held, 5])
-        assert mx.abs(last_logits(model, [5], caches) - wanted[held]).max().item() < 1e-4
-
-    for action, after in ACTIONS:
-
-        def recover(caches, after=after):
-            trim_prompt_cache(caches, 0)
-            check(caches, HELD, after)
-
-        interrupt_everywhere(
-            lambda: copy.deepcopy(base), lambda c, act=action: act(model, c, stored), recover, seen
-        )
-        check(copy.deepcopy(base), HELD)
-        caches, rest = stored.fetch_nearest_cache("m", ASKED)
-        check(caches, ASKED[: -len(rest)])
 
 
 def test_an_interrupted_attach_or_detach_leaves_a_model_that_is_right():

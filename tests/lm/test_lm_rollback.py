@@ -113,7 +113,7 @@ def test_a_replay_runs_no_attention_and_no_mlp(build, monkeypatch):
     assert len(calls) == 3
 
 
-@pytest.mark.parametrize(("rollback", "copies"), [(0, 1), (4, 4)])
+@pytest.mark.parametrize(("rollback", "copies"), [(0, 1), (8, 4)])
 def test_rollback_costs_at_most_three_more_copies_of_the_state(attached, rollback, copies):
     wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
     model = attached("qwen3_5", changes=wide, rollback=rollback, reserve=64, target="ops")
@@ -121,7 +121,7 @@ def test_rollback_costs_at_most_three_more_copies_of_the_state(attached, rollbac
     mx.eval([cache.state for cache in caches])
     one, most = caches[0][1].nbytes, 0
     start = active_memory() - one
-    for n in [1] * 10 + [3, 3, -2, 3, -1, 2, 2, 2, 1, 1, 1, 1, 1]:
+    for n in [1] * 18 + [3, 3, -2, 3, -1] + [2] * 6 + [1] * 3:
         if n > 0:
             mx.eval(model(mx.array([[7] * n]), cache=caches))
         elif rollback:
