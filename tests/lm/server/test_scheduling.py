@@ -4,7 +4,7 @@ import json
 
 import mlx.core as mx
 import pytest
-from local_server import finish
+from local_server import finish, save_tiny_model
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load
@@ -155,16 +155,14 @@ def test_switching_back_reuses_what_is_still_there(saved, check, adapter, flags)
                 assert check(folder, prompt, reply, adapter=tuned).reused == n_reused
 
 
-@pytest.mark.parametrize("flags", [[], ["--prompt-cache-size", 10]], ids=["pooled", "contiguous"])
-def test_a_model_that_was_retrained_meanwhile_reuses_nothing(saved, check, tmp_path, flags):
-    from local_server import save_tiny_model
-
-    prompt = tokens(40)
-    with served(save_tiny_model(tmp_path, "llama"), *flags) as client:
+@pytest.mark.parametrize("name", ["llama", "deepseek_v32"], ids=["pooled", "own cache"])
+def test_a_model_that_was_retrained_meanwhile_reuses_nothing(saved, check, tmp_path, name):
+    prompt = tokens(5)
+    with served(save_tiny_model(tmp_path, name)) as client:
         client.ask(prompt)
         client.ask(prompt, model=str(saved("lfm2")))
-        save_tiny_model(tmp_path, "llama", seed=1)
-        assert check(saved(seed=1), prompt, client.ask(prompt, logprobs=True)).reused == 0
+        save_tiny_model(tmp_path, name, seed=1)
+        assert check(saved(name, 1), prompt, client.ask(prompt, logprobs=True)).reused == 0
 
 
 def test_all_models_share_one_budget(saved, check):
