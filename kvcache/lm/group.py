@@ -167,11 +167,6 @@ class Group:
             self._hold(KVCache.from_rows([(self.cache, row) for row in range(self.n_rows)]))
         return self.cache
 
-    def abandon(self) -> None:
-        """Let go of the cache now, although something that will never use it holds this group."""
-        self._sharers.discard(self)
-        del self.cache, self.layers
-
     def copy(self, batched: bool) -> "Group":
         self.require_whole("be copied")
         other = copy.copy(self)
@@ -212,6 +207,11 @@ class Group:
         """The keys are at this state's offsets now."""
         vars(self).update(arrays=state.arrays, histories=state.histories, goal=None, loose=False)
         self.count_state()
+
+    def compact(self) -> None:
+        """For a row that leaves a batch, or is stored: let go of the other rows' state."""
+        if self.seating.slots and self.n_rows == 1 and not (self.mid_step or self.loose):
+            self.settle(history.compacted(self.state))
 
     def _sites(self) -> Sequence[Site]:
         """The model's, if it is still attached and has the weights that the histories need."""
@@ -298,6 +298,8 @@ class Group:
         if self.n_rows > 1 or self.pooled:
             other.become([(self, row)])
             other.reserve_to(None)
+        if self.n_rows > 1:
+            other.compact()
         return other
 
     @staticmethod

@@ -13,7 +13,6 @@ from ..spec.recurrence import NEAR
 from .attachment import Attachment, attachments
 from .group import Group
 from .provenance import Weights
-from .recurrent.history import compacted
 from .seat import groups_in, leaves
 
 
@@ -171,8 +170,7 @@ class PromptCache(LRUPromptCache):
         groups = groups_in(caches)
         for group in groups:
             group.reserve_to(None)
-            if group.seating.slots and group.n_rows == 1 and not (group.mid_step or group.loose):
-                group.settle(compacted(group.state))
+            group.compact()
         # The base class deletes the entries that a trimmable one extends. A wrapped ring cannot
         # stand in for those, so it is made to look untrimmable for the length of this call.
         try:

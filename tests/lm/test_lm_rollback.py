@@ -133,6 +133,19 @@ def test_rollback_costs_at_most_three_more_copies_of_the_state(attached, rollbac
     assert caches[0].nbytes / one < copies + 0.5
 
 
+def test_a_row_that_leaves_a_batch_keeps_only_its_own_state(attached):
+    wide = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = attached("qwen3_5", changes=wide, rollback=2, reserve=16, target="ops")
+    start, batch = active_memory(), merged([make_prompt_cache(model) for _ in range(8)])
+    for token in range(5):
+        mx.eval(model(mx.arange(token, token + 8)[:, None], cache=batch))
+    caches, batch = [cache.extract(3) for cache in batch], None
+    mx.eval([cache.state for cache in caches])
+    assert active_memory() - start < 4 * caches[0][1].nbytes
+    trim_prompt_cache(caches, 2)
+    assert_continues(model, caches, [3, 4, 5])
+
+
 def test_stats_report_the_state_of_running_sequences():
     model = small("lfm2")
     pool, own = attach(model, max_bytes="1MB", rollback=0, target="ops").pool, small("lfm2")

@@ -89,12 +89,23 @@ def _until(history: History, offset: int) -> History:
     return (*older, last._replace(fed=tuple(kept)))
 
 
+def _shape(fed: Fed) -> tuple[int, ...]:
+    return next(filter(has_tokens, fed.arguments[0].values())).shape[:2]
+
+
 def _arguments(span: Span, n_rows: int) -> list[Arguments]:
     """For each site, all that the span's row and the next ones were fed."""
-    passes = [
-        [part_of(given, slice(row, row + n_rows), 0, n_tokens) for given in arguments]
-        for arguments, row, n_tokens in span.fed
+    passes = []
+    # Steps of one batch are joined before they are cut, which takes far fewer operations.
+    sources = [
+        (fed.row, _shape(fed)[0]) if fed.n_tokens == _shape(fed)[1] else place
+        for place, fed in enumerate(span.fed)
     ]
+    for run in ranges_alike(sources):
+        alike = span.fed[run]
+        rows, n_tokens = slice(alike[0].row, alike[0].row + n_rows), sum(f.n_tokens for f in alike)
+        by_site = zip(*(fed.arguments for fed in alike), strict=True)
+        passes.append([part_of(end_to_end(given), rows, 0, n_tokens) for given in by_site])
     return [*map(end_to_end, zip(*passes, strict=True))]
 
 
@@ -136,7 +147,7 @@ def of_rows(rows: Sequence[tuple[State, int, int]]) -> State:
 
 
 def compacted(state: State) -> State:
-    """A state of one row, evaluated, that holds on to nothing of a batch that it was in."""
+    """A state of one row that holds on to nothing of a batch that it was in."""
 
     def own(arrays: Arrays, row: int) -> Arrays:
         return [x if x is None else mx.contiguous(x) for x in rows_of(arrays, slice(row, row + 1))]
@@ -146,7 +157,7 @@ def compacted(state: State) -> State:
         n_tokens = sum(fed.n_tokens for fed in span.fed)
         fed = (Fed([*map(own_copy, _arguments(span, 1))], 0, n_tokens),) if n_tokens else ()
         spans.append(Span(span.start, own(span.arrays, span.row) if fed else arrays, 0, fed))
-    mx.eval(arrays, [(span.arrays, [fed.arguments for fed in span.fed]) for span in spans])
+    mx.async_eval(arrays, [(span.arrays, [fed.arguments for fed in span.fed]) for span in spans])
     return State(arrays, (tuple(spans),))
 
 

@@ -90,6 +90,8 @@ def own_copy(arguments: Arguments) -> Arguments:
 
 
 def end_to_end(parts: Sequence[Arguments]) -> Arguments:
+    if len(parts) == 1:
+        return parts[0]
     return {
         name: mx.concatenate([part[name] for part in parts], axis=1) if has_tokens(first) else first
         for name, first in parts[0].items()
