@@ -107,12 +107,11 @@ def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
     while simdgroups > team and simdgroups // team * results > room:
         simdgroups //= 2
     ahead = tuning.ahead if work.cuda or spare >= 10 else 8
-    tight = not work.cuda and (team > 1 or tiles > 1)
     for precise, wide in work.precisions():
         weights = (team > 1) * 16 * simdgroups * 8 * tiles * (4 if precise else 2)
         if columns * work.query_bytes(wide) + weights <= room:
             sizes = columns, simdgroups, team, chunk, ahead
-            return Tiling(*sizes, int(precise), int(wide), tight, results > room)
+            return Tiling(*sizes, int(precise), int(wide), not work.cuda, results > room)
     return None
 
 

@@ -24,6 +24,7 @@ MLX_KERNELS = Path(mx.__file__).parent / "include/mlx/backend/metal/kernels"
 
 _NOT_IN_METAL = "double|goto|new|delete|virtual|throw|try|catch|dynamic_cast|typeid|register|std"
 _RESERVED = "kernel|vertex|fragment|compute|patch|object_data|ray_data|threadgroup_imageblock|main"
+_NAME = r"((?:fast::|precise::)?\w+)"
 _KEYWORDS = {"if", "for", "while", "return", "constexpr", "sizeof", "buffer"}
 
 
@@ -89,13 +90,17 @@ def _mlx_text(pattern):
     return re.sub(r"//.*", "", text)
 
 
+@cache
+def _mlx_names():
+    return set(re.findall(_NAME, _mlx_text("**/*.h")))
+
+
 def check_precedents(source):
     """Every function, cast and attribute from outside the kernel is one that MLX's kernels use."""
-    name = r"((?:fast::|precise::)?\w+)"
-    called = set(re.findall(rf"{name}(?:<[^()<>;]*>)?\(", source))
+    called = set(re.findall(rf"{_NAME}(?:<[^()<>;]*>)?\(", source))
     called |= set(re.findall(r"\[\[(\w+)", source))
     own = re.findall(r"(?:METAL_FUNC|\[\[kernel\]\])[^(;]*?(\w+)\(|#define (\w+)", source)
-    known = set(re.findall(name, _mlx_text("**/*.h"))) | {n for pair in own for n in pair}
+    known = _mlx_names() | {n for pair in own for n in pair}
     novel = called - known - _KEYWORDS - {"const_cast"}
     assert not novel, f"no precedent in MLX's kernels: {sorted(novel)}"
 

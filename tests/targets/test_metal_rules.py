@@ -6,6 +6,7 @@ import re
 import mlx.core as mx
 import pytest
 from emulator import metal_rules
+from emulator.attention_variants import Variant
 from emulator.compiler import compile_kernel
 from emulator.generated import recording
 
@@ -24,7 +25,7 @@ FORMATS = [
     Format(dtype, *next(SIZES), *bits)
     for bits in itertools.product([None, 8, 4], repeat=2)
     for dtype in DTYPES
-] + [Format(mx.float32, 256, 256), Format(mx.bfloat16, 1, 2), Format(mx.bfloat16, 512, 512, 4, 8)]
+] + [Format(mx.float32, 576, 576), Format(mx.bfloat16, 1, 2), Format(mx.bfloat16, 512, 512, 4, 8)]
 
 
 @pytest.fixture
@@ -86,6 +87,10 @@ def test_other_kernels(generated, size):
     check_all(found)
 
 
+def test_latent_attention_with_a_softcap(emulated):
+    check_all(Variant(Format(mx.float16, 512, 64, 4), 20, latent=True, extras=True).sources())
+
+
 def test_the_matrix_leaves_out_no_kernel():
     names = {"attend", "merge", "append", "gather", "transfer"}
     names |= {"saxpy", "kv_cache_copy", "delay", "copy"}
@@ -94,7 +99,7 @@ def test_the_matrix_leaves_out_no_kernel():
 
 def test_the_largest_heads_fit_threadgroup_memory(generated):
     target, found = generated
-    launch_layer_kernels(target, Format(mx.float32, 256, 256))
+    launch_layer_kernels(target, Format(mx.float32, 576, 576))
     largest = max(compile_kernel(source).library.threadgroup_bytes() for source in found[:3])
     assert 16 * 1024 < largest <= metal_rules.MAX_THREADGROUP_BYTES
 
@@ -103,14 +108,14 @@ def test_the_largest_heads_fit_threadgroup_memory(generated):
     ("right", "wrong", "message"),
     [
         ("threadgroup float* results", "device float* results", "cannot initialize"),
-        ("const device int* fields = kv::", "const thread int* fields = kv::", "cannot initialize"),
+        ("const device int* fields =", "const thread int* fields =", "cannot initialize"),
         ("const device int32_t* plan", "const constant int32_t* plan", "address space"),
         (
             "reinterpret_cast<const device uint4*>",
             "reinterpret_cast<const uint4*>",
             "space|not allowed",
         ),
-        ("raise_tops(thread Sweep& sweep", "raise_tops(Sweep& sweep", "no address space"),
+        ("larger_score(const thread float*", "larger_score(const float*", "no address space"),
         ("float product = 0.0f", "double product = 0.0f", "lacks or reserves"),
         ("float product = 0.0f", "float product = 0.0", "double literal"),
         ("simd_sum(product)", "simd_product_of(product)", "no precedent"),
