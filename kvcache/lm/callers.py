@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from mlx_lm.generate import speculative_generate_step
+from mlx_lm.generate import generate_step, speculative_generate_step
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
 _SPECULATION = inspect.unwrap(speculative_generate_step)
@@ -30,6 +30,14 @@ def max_kv_size() -> Any:
     """make_prompt_cache() drops this argument for any model that has a make_cache()."""
     frame = _frame_of(make_prompt_cache, within=1)
     return frame and frame.f_locals["max_kv_size"]
+
+
+def prompt_tokens_left() -> int | None:
+    """While generate_step() feeds a prompt: this chunk's tokens and all that follow it."""
+    frame = _frame_of(inspect.unwrap(generate_step), within=12)
+    names = frame.f_locals if frame else {}
+    total, done = names.get("total_prompt_tokens"), names.get("prompt_processed_tokens")
+    return None if total is None or done is None else total - done
 
 
 def is_splitting_caches() -> bool:

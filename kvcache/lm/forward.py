@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from ..errors import KVCacheError
 from ..spec.recurrence import NEAR, PROMPT_MARGIN, STRIDE
+from . import callers
 from .group import Group
 from .provenance import RowFacts, Weights
 from .recurrent.sites import Arrays, Site, running
@@ -116,22 +117,33 @@ def _cuts(group: Group, row: int, offset: int, n_tokens: int) -> list[int]:
     cache, stop = group.cache, offset + n_tokens
     if cache.pool is None:
         return []
-    if n_tokens >= PROMPT_MARGIN:
-        _guess_prompt_end(group, row, offset, stop)
+    if n_tokens > 1 and stop > group.facts[row].prompt_end:
+        _mark_prompt_end(group, row, offset, stop)
     if offset >= group.facts[row].prompt_end and offset // STRIDE == stop // STRIDE:
         return []
     return [at - offset for at in cache.pool.checkpoint_offsets(cache, n_tokens, row)]
 
 
-def _guess_prompt_end(group: Group, row: int, offset: int, stop: int) -> None:
-    """Any chunk of a prompt that the pool was not shown may be its last. mlx-lm then feeds one
-    more token by itself. A call that checks a draft is no chunk: it is short, and follows its like.
+def _mark_prompt_end(group: Group, row: int, offset: int, stop: int) -> None:
+    """For a prompt that the pool was not shown. Where nothing tells its length, any chunk may be
+    its last, after which mlx-lm feeds one more token by itself.
     """
-    facts, drafted = group.facts[row], max(group.rollback, NEAR) + 1
+    if n_left := callers.prompt_tokens_left():
+        end = offset + n_left
+    elif _is_chunk(group, row, offset, stop - offset):
+        end = stop + 1
+    else:
+        return
+    group.cache.pool.end_prompt(group.cache, end, row)
+    facts = group.facts[row]._replace(prompt_end=end, guessed=not n_left)
+    group.facts = (*group.facts[:row], facts, *group.facts[row + 1 :])
+
+
+def _is_chunk(group: Group, row: int, offset: int, n_tokens: int) -> bool:
+    """A call that checks a draft is no chunk of a prompt. It is short, and follows its like."""
+    facts = group.facts[row]
     goes_on = facts.guessed and offset in (0, facts.prompt_end - 1)
     latest = [fed.n_tokens for span in group.histories[row][-1:] for fed in span.fed[-1:]]
     new_turn = latest == [1] and offset >= facts.prompt_end
-    if stop > facts.prompt_end and (goes_on or new_turn or stop - offset > drafted):
-        group.cache.pool.end_prompt(group.cache, stop + 1, row)
-        facts = facts._replace(prompt_end=stop + 1, guessed=True)
-        group.facts = (*group.facts[:row], facts, *group.facts[row + 1 :])
+    long = n_tokens > max(group.rollback, NEAR) + 1
+    return n_tokens >= PROMPT_MARGIN and (goes_on or new_turn or long)

@@ -21,7 +21,7 @@ from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.models.cache import ArraysCache, make_prompt_cache, trim_prompt_cache
 from support import assert_counts_agree, assert_no_page_is_lost
 
-from kvcache import CacheOverflowError, RollbackError
+from kvcache import CacheOverflowError, Pool, RollbackError
 from kvcache.lm import PromptCache, attach, detach
 from kvcache.lm.attachment import attachment_of
 
@@ -144,11 +144,20 @@ def test_a_short_turn_on_a_kept_cache_gets_a_checkpoint_too(target, attached):
     caches = make_prompt_cache(model)
     for turn in (text(20), text(10)):
         prompt = chat + turn
-        chat = prompt + greedy(model, turn, 3, prompt_cache=caches)
+        chat = [*prompt, 1, 2]
+        for tokens in (turn[:-1], turn[-1:], [1], [2]):
+            model(mx.array([tokens]), cache=caches)
     stored.insert_cache("m", chat, caches)
     caches, rest = stored.fetch_nearest_cache("m", prompt)
     assert len(rest) == 8
     assert_continues(model, caches, prompt[:-8], rest)
+
+
+def test_generate_takes_only_the_checkpoints_that_its_whole_prompt_needs(attached, monkeypatch):
+    model, offsets = attached(**ROOMY), []
+    monkeypatch.setattr(Pool, "checkpoint", lambda _, cache, arrays, at, row: offsets.append(at))
+    greedy(model, text(400), 1, prefill_step_size=50)
+    assert offsets == [400 - 256, 400 - 8]
 
 
 def test_a_prompt_stored_after_a_long_reply_is_found_at_its_checkpoint(attached):
