@@ -38,8 +38,12 @@ def test_docstrings(module):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path
 
 
 def output_of(command):
@@ -52,7 +56,6 @@ def output_of(command):
     ("arguments", "expected"),
     [
         (["bare_loop.py"], r"\(same\)"),
-        (["agents.py"], r"profiler +reused 536 of 544"),
         pytest.param(
             ["generate.py", "--max-tokens", "3", "--window", "40", "--key-bits", "8"],
             r"The sky.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+",
@@ -63,6 +66,11 @@ def output_of(command):
 def test_examples(arguments, expected):
     command = [sys.executable, ROOT / "examples" / arguments[0], *arguments[1:]]
     assert re.search(expected, output_of(command))
+
+
+def test_the_readme_shows_what_the_agents_print():
+    printed = output_of([sys.executable, ROOT / "examples/agents.py"])
+    assert f"```text\n{printed}```" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_a_short_soak():
