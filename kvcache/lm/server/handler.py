@@ -30,6 +30,7 @@ MOST_REQUESTS = 256
 log = logging.getLogger("kvcache")
 _WATCH_SECONDS = 0.05
 _DRAIN_SECONDS = 5
+_FRESH_SECONDS = 0.25  # A reply ends a moment before its pages are given back.
 
 
 class _Escape(BaseException):
@@ -160,6 +161,7 @@ class Handler(APIHandler):
         if self.path.partition("?")[0] != "/metrics":
             return super().do_GET()
         encode, content_type = choose_encoder(self.headers.get("Accept", ""))
+        self._owner.metrics.fresh.wait(_FRESH_SECONDS)
         body = encode(self._owner.metrics.registry)
         self.send_response(200)
         self.send_header("Content-Type", content_type)

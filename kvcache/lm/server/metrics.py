@@ -1,5 +1,7 @@
 """What the cache does, as /metrics and as one line in the log for each request."""
 
+import threading
+
 import mlx.core as mx
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -35,6 +37,8 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
+        self.fresh = threading.Event()
+        """Set while no step has been taken since the gauges were."""
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvcache_{name}", text, labels, registry=registry)
@@ -82,3 +86,4 @@ class Metrics:
         self._n_evictions = n_evictions
         for state, count in requests.items():
             self._requests.labels(state).set(count)
+        self.fresh.set()

@@ -67,6 +67,8 @@ class Scheduler:
                 self._observe()
             elif n_rounds % _ROUNDS_PER_LOOK == 0:
                 self._observe()
+            if runner.running():
+                self._metrics.fresh.clear()
             runner.prefill()
             runner.decode()
         for sequence in list(runner.all.values()):
