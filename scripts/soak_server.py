@@ -22,6 +22,7 @@ MODELS = ("llama", "gemma3_text", "qwen3_5")
 POOL_BYTES = 1_200_000  # about nine conversations of the dense model, for all three
 WAVES = 10
 SETTLED = 2  # waves, after which memory must not grow
+LOAD_BYTES = 150_000  # mlx-lm's load_model() alone leaves about 120 KB behind, each time
 BAD: list[dict[str, Any]] = [
     {"prompt": ["w3", "w4"]},
     {"prompt": ""},
@@ -122,10 +123,12 @@ def soak(folder: Path, n_requests: int, n_clients: int, seed: int) -> list[str]:
             client.ask([3], 1)  # so that the same weights are loaded at every measurement
             now = client.at_rest()
             pools = sum(now[f"bytes {state}"] for state in ("live", "cached", "free"))
-            sizes.append((now["device_bytes"] - pools, resident_bytes(process.pid)))
+            resident = resident_bytes(process.pid)
+            unexplained = resident - LOAD_BYTES * now["model_loads_total"]
+            sizes.append((now["device_bytes"] - pools, unexplained))
             progress.write(
                 f"wave {wave + 1}: pools {pools:,.0f} bytes, other arrays {sizes[-1][0]:,.0f}, "
-                f"resident {sizes[-1][1]:,}"
+                f"resident {resident:,} after {now['model_loads_total']:.0f} loads"
             )
             if now["bytes live"] or pools > POOL_BYTES or client.get("/health")[0] != 200:
                 faults.append(f"At rest after wave {wave + 1}: {now}")

@@ -5,15 +5,18 @@ is agreed on before it is acted on.
 """
 
 import pickle
+from functools import cache
 from typing import Any
 
 import mlx.core as mx
 
 
+@cache
 def count() -> int:
     return mx.distributed.init().size()
 
 
+@cache
 def first() -> bool:
     return mx.distributed.init().rank() == 0
 

@@ -86,7 +86,10 @@ class Scheduler:
         with suppress(Empty):
             while ranks.first():
                 messages.append(self.inbox.get(wait and not messages, _IDLE_SECONDS))
-        for message in ranks.from_first(messages):
+        messages = ranks.from_first(messages)
+        if wait and not messages:
+            mx.clear_cache()  # An idle server holds no more than its metrics say.
+        for message in messages:
             runner.changed = True
             if message is None:
                 return False
