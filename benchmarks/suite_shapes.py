@@ -69,6 +69,7 @@ SHARE_OF_FLOOR = {
     GEMMA: 0.75,
     **{case._replace(n_tokens=4): 0.6 for case in (LLAMA, QWEN_DENSE, QWEN_MOE, GEMMA, GPT_OSS)},
     GLM: 0.5,
+    # Decoding the codes takes time too, which weighs most on the quickest memory.
     LLAMA._replace(bits=8): 0.79,
     LLAMA._replace(bits=4): 0.54,
 }
@@ -111,7 +112,7 @@ def stepper(case: Case, n_layers: int) -> Callable[[], mx.array]:
 def _timed(case: Case) -> tuple[Case, Timing]:
     clean()
     case = sized(case, case._replace(history=16))
-    n_layers = layers_that_fit(case.live_bytes, 16)
+    n_layers = layers_that_fit(case.live_bytes, min(16, 2**33 // case.live_bytes))
     return case, race([stepper(case, n_layers)], n_layers, overlaps=[True], n=40)[0]
 
 

@@ -11,7 +11,7 @@ from .tuning import Tuning
 
 THREADGROUP_BYTES = 32 * 1024
 _TEAMS = (1, 2, 4, 8)
-_FEW_SUMS = 32  # registers of a thread
+_FEW_SUMS, _LEAST_AHEAD = 32, 8  # registers of a thread
 
 
 class Tiling(NamedTuple):
@@ -106,7 +106,8 @@ def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
     results = columns * (work.summed.dim + 2) * 4
     while simdgroups > team and simdgroups // team * results > room:
         simdgroups //= 2
-    ahead = tuning.ahead if work.cuda or spare >= 10 else 8
+    crowded = spare < 10 or work.format.quantized
+    ahead = _LEAST_AHEAD if crowded and not work.cuda else tuning.ahead
     for precise, wide in work.precisions():
         weights = (team > 1) * 16 * simdgroups * 8 * tiles * (4 if precise else 2)
         if columns * work.query_bytes(wide) + weights <= room:
