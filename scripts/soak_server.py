@@ -23,6 +23,8 @@ POOL_BYTES = 1_200_000  # about nine conversations of the dense model, for all t
 WAVES = 10
 SETTLED = 2  # waves, after which memory must not grow
 LOAD_BYTES = 150_000  # mlx-lm's load_model() alone leaves about 120 KB behind, each time
+# glibc keeps what the largest prompt took in each of many heaps, which looks like a slow leak.
+ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 BAD: list[dict[str, Any]] = [
     {"prompt": ["w3", "w4"]},
     {"prompt": ""},
@@ -110,7 +112,7 @@ def soak(folder: Path, n_requests: int, n_clients: int, seed: int) -> list[str]:
     faults, sizes = [], []
     with (
         open(folder / "log", "w") as log,
-        server_process(*flags, stderr=log) as (client, process),
+        server_process(*flags, stderr=log, env=ONE_HEAP) as (client, process),
         ThreadPoolExecutor(n_clients) as threads,
         tqdm(total=n_requests, disable=None) as progress,
     ):
