@@ -318,6 +318,8 @@ class Pool:
     @max_bytes.setter
     def max_bytes(self, max_bytes: int | str) -> None:
         n_pages = self._arenas.pages_in(byte_size("max_bytes", max_bytes))
+        if self._disk:
+            self._disk.make_way(self._shared.blocks.max_pages - n_pages)
         self._change(lambda: self._arenas.set_budget(n_pages))
 
     @property

@@ -15,7 +15,7 @@ from disk_support import after_restart, files, new_pool, reused, size_of, store,
 from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
-from kvcache.files.disk import folder, pieces, progress, restore, tier
+from kvcache.files.disk import backlog, folder, pieces, progress, restore, tier
 
 TOKENS = text(0, 700)
 
@@ -292,6 +292,8 @@ def test_nobody_waits_for_a_disk_that_hangs(tmp_path, monkeypatch, caplog, hangs
     limit = {"existing_index": (tier, "SEARCH_SECONDS"), "read_segment": (restore, "GRACE")}
     for setting in limit.get(name, (tier, "STALL_SECONDS")), (tier, "STALL_SECONDS"):
         monkeypatch.setattr(*setting, 0.1)
+    monkeypatch.setattr(backlog, "RESCUE_BYTES", 0)
+    monkeypatch.setattr(tier, "WAY_SECONDS", 0.1)
     pool, began = new_pool(tmp_path, max_bytes=2**18), time.monotonic()
     try:
         assert turn(pool, TOKENS) == (699 if name == "put" else 0)

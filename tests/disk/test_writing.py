@@ -25,7 +25,7 @@ from interrupts import interrupt_everywhere
 from support import assert_counts_agree, assert_no_page_is_lost
 
 from kvcache import CacheOverflowError
-from kvcache.files.disk import backlog, pieces
+from kvcache.files.disk import backlog, pieces, tier
 
 TOKENS = text(0, 700)
 
@@ -142,6 +142,20 @@ def test_what_waits_outside_the_pool_is_bounded(tmp_path, monkeypatch):
             turn(pool, text(seed, 512), checked=False)
         tasks = [task for job in pool._disk.writer.backlog.jobs for task in job.tasks]
         assert sum(task.copy.n_bytes for task in tasks if task.copy) == 2**17
+
+
+@pytest.mark.parametrize("how", ["open", "max_bytes"])
+def test_a_quick_disk_is_given_time_before_a_large_eviction(tmp_path, monkeypatch, how):
+    monkeypatch.setattr(backlog, "RESCUE_BYTES", 0)
+    monkeypatch.setattr(tier, "WAY_SECONDS", 60)
+    with new_pool(tmp_path, "sliding", max_bytes=2**17) as pool:
+        turn(pool, TOKENS[:400], TOKENS[400:])
+        if how == "open":
+            turn(pool, text(1, 800))
+        else:
+            pool.max_bytes = 2**13
+        assert pool.flush()
+    assert after_restart(tmp_path, TOKENS, "sliding") == 700
 
 
 def test_wide_models_get_smaller_files(tmp_path, monkeypatch):

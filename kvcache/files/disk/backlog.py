@@ -9,7 +9,7 @@ Nothing here holds a block. Rows are found through the prefix index at the momen
 """
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -148,16 +148,31 @@ class Backlog:
             size, specs = copies.state_bytes(checkpoint.arrays), checkpoint.arrays
             yield Task(STATE, at, at, size, use, use == Use.BRANCH, specs), [checkpoint.block]
 
-    def opened(self, key: Key, text: bytes, landmarks: Landmarks, n_pages: int) -> bool:
-        """A sequence will take so many more pages. Returns whether that hurries anything."""
-        blocks = self._pool.blocks
-        first = blocks.queues.first_needed(n_pages - blocks.room_below(Worth.NEEDED))
+    def opened(self, key: Key, text: bytes, landmarks: Landmarks) -> None:
         for job in self.jobs:
             if job.leads_to(key, text, landmarks.prompt_end):
                 job.sequel = landmarks
-            elif any(self._needs(job, b) for b in first & job.task_of.keys()):
-                job.hurried |= not self.goes_on(job)
-        return bool(first)
+
+    def hurry(self, n_pages: int, key: Key | None = None, text: bytes = b"") -> list[Job]:
+        """Those jobs that would lose something if this prompt took so many pages."""
+        blocks = self._pool.blocks
+        first = blocks.queues.first_needed(n_pages - blocks.room_below(Worth.NEEDED))
+        every = n_pages > blocks.room_below(Worth.COMMON)
+        jobs = [
+            job
+            for job in self.jobs
+            if (every or any(self._needs(job, block) for block in first & job.task_of.keys()))
+            and not (self.goes_on(job) or (key and job.leads_to(key, text, len(text) // WIDTH)))
+        ]
+        for job in jobs:
+            job.hurried = True
+        return jobs
+
+    def can_rescue(self, tasks: Iterable[Task]) -> bool:
+        """Whether there is room for copies of these, beside those that there are."""
+        waiting = {*tasks, *(task for job in self.jobs for task in job.tasks if task.copy)}
+        state = max((task.n_bytes for task in waiting if task.kind == STATE), default=0)
+        return sum(task.n_bytes for task in waiting) - state <= RESCUE_BYTES
 
     def _needs(self, job: Job, block: int) -> Task | None:
         task = job.task_of.get(block)
@@ -227,9 +242,6 @@ class Backlog:
         for job in self.jobs:
             if (task := self._needs(job, block)) and not task.copy and not self.goes_on(job):
                 needed = job.hurried = True
-                waiting = [t for j in self.jobs for t in j.tasks if t.copy]
-                states = [t.n_bytes for t in (task, *waiting) if t.kind == STATE]
-                n_bytes = sum(t.n_bytes for t in (task, *waiting)) - max(states, default=0)
-                if n_bytes <= RESCUE_BYTES:
+                if self.can_rescue([task]):
                     task.copy = self.copy(job, task, task.first)
         return needed

@@ -148,7 +148,9 @@ class Folder:
         try:
             if index.whole(name) is not None or _is_being_written(path):
                 return
-            head, status = pieces.read_head(path), os.stat(path)
+            if not (status := os.stat(path)).st_size:
+                raise CacheFileError("its writer was killed before it began")
+            head = pieces.read_head(path)
             index.reserve(name, head, _on_disk(status.st_size), Use.NEEDED, status.st_mtime)
             if index.publish(name, head.piece.parent):
                 return

@@ -111,7 +111,8 @@ class Restoration:
                 except TimeoutError:
                     raise
                 except (CacheFileError, OSError) as error:
-                    log.warning("Cannot reuse %s: %s.", reading.path, error)
+                    reason = getattr(error, "strerror", None) or error
+                    log.warning("Cannot reuse %s: %s.", reading.path, reason)
                     self.unusable = reading.read.entry.name
                     return
                 waited_until = time.monotonic()

@@ -39,6 +39,9 @@ REST_SECONDS = 30.0
 """How long a disk that was too slow is not read."""
 STALL_SECONDS = 20.0
 """flush() gives up once nothing was written for so long."""
+WAY_SECONDS = 0.5
+"""How long an eviction may wait for the disk, and longer only while that is written quickly."""
+_QUICK_WRITING, _MOST_WAY_SECONDS = 100e6, 10.0
 _LAST_FILE_SECONDS = 1.0
 _ATTEMPTS = 3
 
@@ -81,7 +84,7 @@ class Tier:
         self._folder, self._searching = Folder(root, patience=SEARCH_SECONDS), threading.Lock()
         self._readers, self.writer = Readers(), Writer(pool, Folder(root, budget))
         self._models: set[str] = set()
-        self._rest_until, self._process = 0.0, os.getpid()
+        self._rest_until, self._hasty_until, self._process = 0.0, 0.0, os.getpid()
         self.root, self.reused_tokens, self._closing = root, 0, False
         self.writer.on_end = self._end
         pool.blocks.before_evict = self._before_evict
@@ -200,6 +203,11 @@ class Tier:
             self.reused_tokens += max(started[1].offsets[0] - had, 0)
             return started
 
+        if self.writer.backlog.jobs:
+            with pool.lock, pool.changing():
+                hit = sequences.find(pool, tokens, namespace)
+                n_pages = sequences.pages_to_start(pool, hit, len(tokens))
+            self.make_way(n_pages, key, tokens.tobytes())
         try:
             for _ in range(_ATTEMPTS):
                 if (found := self._find(key, text, unusable)) is None:
@@ -223,9 +231,24 @@ class Tier:
             # Only the disk knows that sequences part here, and it lacks the state to do so.
             common = (*marks.common, found.n_matched)
             row.landmarks = marks = marks._replace(branch=found.n_matched, common=common)
-        n_pages = row.pages_to_reach(marks.reused, len(tokens))
-        if self.writer.backlog.opened(key, tokens.tobytes(), marks, n_pages):
-            self.writer.do()
+        self.writer.backlog.opened(key, tokens.tobytes(), marks)
+
+    def make_way(self, n_pages: int, key: Key | None = None, text: bytes = b"") -> None:
+        """So many pages are about to be taken. Let what they evict be written, if that is quick."""
+        pool, writer, backlog = self._pool, self.writer, self.writer.backlog
+        with pool.lock, pool.changing():
+            jobs = backlog.hurry(n_pages, key, text) if self.is_open else []
+        if jobs:
+            writer.do()
+        began, written = time.monotonic(), writer.written_bytes
+        while jobs and began >= self._hasty_until:
+            with pool.lock:
+                if backlog.can_rescue(t for job in jobs if job in backlog.jobs for t in job.tasks):
+                    return
+            earned = (writer.written_bytes - written) / _QUICK_WRITING
+            if time.monotonic() - began > min(WAY_SECONDS + earned, _MOST_WAY_SECONDS):
+                self._hasty_until = time.monotonic() + REST_SECONDS
+            time.sleep(0.005)
 
     def _fill(self, attempt: Restoration, change: Change) -> str | None:
         try:
