@@ -28,11 +28,17 @@ def pages_to_start(pool: Shared, hit: Hit, stop: int) -> int:
 
 
 def start(
-    pool: Shared, tokens: "array[int]", reserve: int, namespace: Hashable
+    pool: Shared, tokens: "array[int]", reserve: int, namespace: Hashable, whole: int = 0
 ) -> tuple[PagedStore, Ledger, list[mx.array] | None]:
-    """A store on the longest stored prefix, its progress, and the checkpoint there."""
+    """A store on the longest stored prefix, its progress, and the checkpoint there.
+
+    `whole` is an offset that the index is known to have everything for. A search can miss it, if
+    another node for its last block shares more tokens but has lost its sliding rows.
+    """
     hit, stop = find(pool, tokens, namespace), len(tokens) + reserve if reserve else 0
     found, room = hit, pool.blocks.unpromised
+    if hit.n_tokens < whole:
+        hit = max(hit, find(pool, tokens[: whole + 1], namespace), key=lambda hit: hit.n_tokens)
     if (n_pages := pages_to_start(pool, hit, stop)) > room:
         # A hit on a sliding layer holds its old window beside the one that is promised.
         hit = find(pool, tokens[:0], namespace)

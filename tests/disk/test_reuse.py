@@ -1,6 +1,7 @@
 """What a pool finds on disk, and what it writes there."""
 
 import mlx.core as mx
+import numpy as np
 import pytest
 from disk_support import (
     SHAPES,
@@ -95,3 +96,17 @@ def test_what_is_evicted_comes_back_from_disk(tmp_path, shape):
         assert pool.lookup([*chats[0], 0]).n_from_disk == 520
         assert [reused(pool, chat) for chat in chats] == [520] * 5
         assert_no_page_is_lost(pool)
+
+
+@pytest.mark.parametrize("shape", ["sliding", "everything"])
+def test_a_longer_match_in_memory_without_its_window_does_not_hide_the_disks(tmp_path, shape):
+    store(tmp_path, TOKENS[:300], shape)
+    with new_pool(tmp_path, shape) as pool:
+        with pytest.MonkeyPatch.context() as unseen:
+            unseen.setattr(pool, "_disk", None)
+            turn(pool, TOKENS)
+        index = pool._shared.index
+        with pool._shared.lock, pool._shared.changing():
+            for node in index.line(("tiny", None), np.array(TOKENS).tobytes())[0][1:30]:
+                index.forget(node, node.blocks[0])
+        assert pool.lookup(TOKENS[:400]).n_from_disk == reused(pool, TOKENS[:400]) == 300

@@ -53,7 +53,7 @@ class Restoration:
         self._row, self._state = pool.empty_row(), pool.empty_row()
         self._offset, self._reads = 0, list[Read]()
         self._checkpoint: Checkpoint | None = None
-        self.verified: list[Read] = []
+        self._n_verified = 0
         self.unusable: str | None = None
         """The name of a file that ended the attempt."""
 
@@ -117,7 +117,7 @@ class Restoration:
                     return
                 waited_until = time.monotonic()
                 self._copy_in(reading, head)
-                self.verified.append(reading.read)
+                self._n_verified += 1
                 progress.reached(done)
                 began += time.monotonic() - waited_until  # That was not the disk's time.
 
@@ -201,7 +201,7 @@ class Restoration:
         self._change(launch)
 
     def unverified(self) -> list[str]:
-        return [read.entry.name for read in self._reads[len(self.verified) :]]
+        return [read.entry.name for read in self._reads[self._n_verified :]]
 
     def publish(self) -> None:
         """Index as much as was verified. The blocks stay held until end()."""
@@ -209,7 +209,7 @@ class Restoration:
         if self._key[0] != pool.weights or pool.outdated(self._origin, self._key[1]):
             return
         tables = [chain.blocks.copy() for chain in self._row.chains]
-        for read in self._reads[len(self.verified) :]:
+        for read in self._reads[self._n_verified :]:
             if read.kind != STATE:
                 tables[read.kind][read.numbers] = NONE
                 if not self._row.chains[read.kind].retention.bounded:

@@ -180,7 +180,8 @@ class Tier:
         """
         pool, key, text = self._pool, (self._pool.weights, namespace), tokens[:-1].tobytes()
         attempts: list[Restoration] = []
-        unusable, had, last = set[str](), len(tokens), None
+        unusable, had = set[str](), len(tokens)
+        last: Found | None = None
 
         def end() -> None:
             while attempts:
@@ -198,7 +199,9 @@ class Tier:
 
         def begin() -> Started:
             end()  # In the same change, so that nothing is evicted in between.
-            started = sequences.start(pool, tokens, reserve, namespace)
+            started = sequences.start(
+                pool, tokens, reserve, namespace, last.n_tokens if last else 0
+            )
             self._note_start(key, tokens, started[0].rows[0], last)
             self.reused_tokens += max(started[1].offsets[0] - had, 0)
             return started
@@ -251,12 +254,12 @@ class Tier:
             time.sleep(0.005)
 
     def _fill(self, attempt: Restoration, change: Change) -> str | None:
+        self.writer.do(partial(self.writer.renew, attempt.unverified()))
         try:
             attempt.fill(self._folder, self._readers)
         except TimeoutError:
             self._rest()
         change(attempt.publish)
-        self.writer.do(partial(self.writer.renew, [read.entry.name for read in attempt.verified]))
         if attempt.unusable is not None:  # Damage seldom comes alone.
             self.writer.do(partial(self.writer.folder.drop_damaged, attempt.unverified()))
         return attempt.unusable
