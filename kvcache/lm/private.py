@@ -1,6 +1,7 @@
-"""All that kvcache uses of mlx-lm beyond its documented API.
+"""The names that kvcache calls in mlx-lm beyond its documented API.
 
-These names may change in any release. `serve` checks them when it starts.
+They may change in any release. `serve` checks them when it starts. `callers` holds what is read
+from mlx-lm's frames.
 """
 
 import argparse
