@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 # File in kvcache/, right text, wrong text, and the test file that should notice.
 FAULTS = [
-    ("targets/launcher.py", "storage.ticket = outputs.pop(0)", "outputs.pop(0)", "core/test_cache"),
+    ("targets/launcher.py", "  storage.ticket, *outputs =", "  _, *outputs =", "core/test_cache"),
     ("spec/positions.py", "keep < target < floor", "keep < target < floor - 1", "core/test_cache"),
     ("spec/retention.py", "return count > self.slack", "return count > 64", "step/test_attention"),
     ("spec/recurrence.py", "0) + STRIDE", "0) + 4 * STRIDE", "storage/test_checkpoints"),

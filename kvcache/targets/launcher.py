@@ -80,11 +80,26 @@ class Launch:
         Each allocation adds its buffer and its ticket to the inputs, and takes a new ticket from
         the start of the outputs. That chain is all that orders reads and writes in place.
         """
-        if source is not None:
-            inputs += (source.buffer, source.ticket)
-        if storage is not None:
+        if storage is None:
+            return self._submit(inputs)
+        # One statement takes all the tickets, so that Ctrl-C cannot come between them. A launch
+        # that only one allocation knew of would run out of order on the other.
+        if source is None:
             inputs += (storage.buffer, storage.ticket)
-        outputs = self._kernel(
+            storage.ticket, *outputs = self._submit(inputs)
+        else:
+            inputs += (source.buffer, source.ticket, storage.buffer, storage.ticket)
+            source.ticket, storage.ticket, *outputs = self._submit(inputs)
+        storage.backlog += self._backlog
+        if storage.backlog >= MAX_BACKLOG:
+            # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
+            # ticket this old is long finished, and waiting for it costs nothing.
+            old, storage.old_ticket, storage.backlog = storage.old_ticket, storage.ticket, 0
+            mx.eval(old)
+        return outputs
+
+    def _submit(self, inputs: list[Any]) -> list[mx.array]:
+        return self._kernel(
             inputs=inputs,
             output_shapes=self._shapes,
             output_dtypes=self._dtypes,
@@ -92,14 +107,3 @@ class Launch:
             threadgroup=self._threadgroup,
             stream=_GPU,
         )
-        if source is not None:
-            source.ticket = outputs.pop(0)
-        if storage is not None:
-            storage.ticket = outputs.pop(0)
-            storage.backlog += self._backlog
-            if storage.backlog >= MAX_BACKLOG:
-                # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
-                # ticket this old is long finished, and waiting for it costs nothing.
-                old, storage.old_ticket, storage.backlog = storage.old_ticket, storage.ticket, 0
-                mx.eval(old)
-        return outputs

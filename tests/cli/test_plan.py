@@ -210,7 +210,7 @@ def test_every_architecture_is_sized_and_the_config_alone_agrees_or_refuses():
 
 def test_without_mlx_lm_the_plan_says_what_it_left_out(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN_3_6))
-    program = "import sys; sys.modules['mlx_lm'] = None; import kvcache.__main__"
+    program = "import sys; sys.modules['mlx_lm'] = None; from kvcache.__main__ import main; main()"
     command = [sys.executable, "-c", program, "plan", str(tmp_path), "--context", "1000"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f"{1000 * 16 * 4 * 512 * 2:,}" in printed and "mlx-lm is not installed" in printed
