@@ -28,6 +28,8 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         raise FileNotFoundError(f"There is no folder {root}.")
     with closing(Folder(root)) as folder:
         if not os.path.isdir(folder.path):
+            if os.path.basename(root) == os.path.basename(folder.path):
+                raise ValueError(f"Name the --disk folder itself: {os.path.dirname(root)}")
             print(f"{root} holds no prompts.")
             return 0
         try:

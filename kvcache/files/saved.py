@@ -127,6 +127,7 @@ def unpack_arrays(arrays: Mapping[str, mx.array]) -> Snapshot:
     try:
         if "description" not in tensors:
             raise CacheFileError("they have no `description`")
+        mx.eval(tensors["description"])  # bytes() holds the GIL, which reading an .npz needs.
         return unpack(bytes(tensors.pop("description")).decode(errors="replace"), tensors)
     except CacheFileError as error:
         raise CacheFileError(f"Cannot load a cache from these arrays: {error}.") from None

@@ -4,12 +4,11 @@ import copy
 import functools
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 
 from ..cache import KVCache
@@ -18,10 +17,11 @@ from ..pool import Lookup, Pool, Tokens
 from ..spec.arguments import integer
 from ..spec.device import refuse_transforms
 from ..spec.layout import Layout
-from . import callers, forward, routing
+from . import callers, forward, routing, stock_rows
 from .group import Group
 from .hooks import attachment_of, hook, unhook
 from .layer import KVCacheLayer, LayerList
+from .looks import Looks, kinds_of, places_of_sites
 from .probe import Profile, probe
 from .provenance import RowFacts, Weights, parameters_of, reassigned
 from .recurrent import sites
@@ -37,14 +37,6 @@ _attachments: "weakref.WeakValueDictionary[int, Attachment]" = weakref.WeakValue
 def attachments() -> list["Attachment"]:
     found = filter(None, [ref() for ref in _attachments.valuerefs()])
     return [each for each in found if each.attached]
-
-
-class _Looks(NamedTuple):
-    """A model as it was when its setup was last found to hold."""
-
-    kinds: list[Any]
-    shapes: list[Any]
-    weights: Weights
 
 
 class Attachment:
@@ -72,9 +64,10 @@ class Attachment:
             Weights(),
             threading.RLock(),
         )
-        self._probed: _Looks | None = None
-        self.namespaces: dict[Hashable, object] = {}
-        """Which PromptCache has each of the pool's namespaces."""
+        self._probed: Looks | None = None
+        self._probed_weights: Weights | None = None
+        self.stock_weights: Weights | None = None
+        """Those that it last ran with on mlx-lm's own caches."""
         _attachments[id(self)] = self
 
     def install(self) -> None:
@@ -116,6 +109,10 @@ class Attachment:
         """Whether release() stores prompts for open() to find."""
         return self.pool is not None and set(self.setup.kept) <= {"NoneType"}
 
+    def has_more(self, caches: list[Any]) -> bool:
+        """Whether the list has another model's caches too, such as a draft's."""
+        return len(list(leaves(caches))) > self.profile.n_caches
+
     def stock_caches(self) -> list[Any]:
         if self.own_make_cache is not None:
             return self.own_make_cache()
@@ -132,23 +129,18 @@ class Attachment:
         """Before a new cache is made: follow the weights, and if given stock caches the windows."""
         with self._lock:
             probed = self._probed
-            if probed and caches and _kinds(caches) != probed.kinds:
+            if probed and caches and kinds_of(caches) != probed.kinds:
                 self.weights.retire()
-            if not (probed and probed.weights is self.weights and self.weights.in_place()):
+            if not (probed and self._probed_weights is self.weights and self.weights.in_place()):
                 self._probe_if_changed(probed)
             self._follow_weights()
 
-    def _probe_if_changed(self, probed: _Looks | None) -> None:
+    def _probe_if_changed(self, probed: Looks | None) -> None:
         refuse_transforms()
-        model, kinds = self.model, _kinds(self.stock_caches())
-        recurrence = self.setup.recurrence if probed else None
-        present = set(map(id, model.modules()))
-        replaced = recurrence and any(id(site.module) not in present for site in recurrence.sites)
-        # Sharding changes the keys, for one.
-        if replaced or not probed or (kinds, _shapes(model)) != (probed.kinds, probed.shapes):
+        if probed is None or probed != Looks.of(self.model, self.stock_caches()):
             self._set_up()
-        self.weights = Weights.of(model)
-        self._probed = _Looks(kinds, _shapes(model), self.weights)
+        self._probed_weights = self.weights = Weights.of(self.model)
+        self._probed = Looks.of(self.model, self.stock_caches())
 
     def _set_up(self) -> None:
         model, options = self.model, self.options
@@ -232,7 +224,7 @@ class Attachment:
         """Store a one-row cache as far as `tokens` go, if it can be. The caches stay usable."""
         self.refresh()
         pool, groups = self.pool, groups_in(caches)
-        if pool is None or not self.reuses or len(groups) != 1:
+        if pool is None or not self.reuses or len(groups) != 1 or self.has_more(caches):
             return False
         self._fit(groups[0], caches)
         if not groups[0].facts[0].made_by(self.weights):
@@ -274,6 +266,10 @@ class Attachment:
         listed = caches if isinstance(caches, list | tuple) else ()
         group = next((c.group for c in leaves(listed) if isinstance(c, Seat)), None)
         if group is None:
+            if listed and not self.setup.stores:
+                self._follow_weights()
+                self.stock_weights = self.weights
+                stock_rows.note(listed, [self.weights])
             return self.model_class.__call__(*args, **kwargs)
         if self._probed is None:
             self.refresh()
@@ -282,6 +278,8 @@ class Attachment:
         if n_rows > 1 and not (group.batched or group.mid_step) and group.offsets == [0]:
             group.select([0] * n_rows)  # An empty cache takes on the batch size of its first call.
         if group.checked is not self.weights or group.attachment is not self:
+            if self._sites_moved():
+                self.refresh()
             self._fit(group, listed)
             forward.note_weights(group, self.weights)
         if (stop := max(group.offsets) + n_tokens) > group.cache.capacity:
@@ -290,6 +288,10 @@ class Attachment:
         own = setup.recurrence.sites if setup.recurrence else ()
         call = functools.partial(self.model_class.__call__, *args, **kwargs)
         return forward.run(group, setup.profile.routed, own, n_tokens, call)
+
+    def _sites_moved(self) -> bool:
+        probed, changed = self._probed, self._probed_weights is not self.weights
+        return bool(probed and changed and probed.sites != places_of_sites(self.model))
 
     def _let_a_draft_pass(self, group: Group, stop: int) -> None:
         """Past its own context length a draft model only guesses worse."""
@@ -310,6 +312,8 @@ class Attachment:
                     f"This cache was made for a model of another shape: {problem}. "
                     "Make a new one with make_prompt_cache(model)."
                 )
+        if group.attachment is None:
+            group.adopt(self.options.get("target"), self.options.get("capacity"))
         self._complete(caches, group)
         group.reused_layers, group.mask_rank = self.profile.reused_layers, self.profile.mask_rank
         group.attachment = self
@@ -348,14 +352,6 @@ def _sample(pool: Pool) -> KVCache:
     return KVCache.from_arrays(empty.to_arrays(), pool=pool)
 
 
-def _kinds(caches: Sequence[Any]) -> list[Any]:
-    return [(type(c), getattr(c, "max_size", 0), getattr(c, "keep", 0)) for c in leaves(caches)]
-
-
-def _shapes(model: Any) -> list[Any]:
-    return [(w.shape, w.dtype) for w in dict(tree_flatten(model.parameters())).values()]
-
-
 def attach(model: Any, **options: Any) -> Report:
     """Make mlx-lm's entry points use kvcache for this model, and say how it will run.
 
@@ -375,6 +371,7 @@ def attach(model: Any, **options: Any) -> Report:
         )
     previous = attachment_of(model)
     detach(model)
+    Weights.read_again(model)
     try:
         attachment = Attachment(model, options)
     except BaseException:

@@ -7,10 +7,12 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
+from ..errors import CacheFileError
 from ..spec.device import free_memory
 from ..spec.layout import check_bits
 from .attachment import attach, detach
@@ -19,6 +21,7 @@ from .seat import groups_in
 
 _ROLLBACK = 16  # attach()'s default
 _FIXED_BY_A_FILE = ("key_bits", "value_bits", "window", "keep")
+_NOT_FROM_A_FILE = ("max_bytes", "draft_model")
 _NOT_FROM_DISK = ("prompt_cache_file", "draft_model", "image")
 
 
@@ -28,7 +31,7 @@ def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> Non
     with ExitStack() as stack:
         stack.enter_context(patch.object(sys, "argv", [f"kvcache run {name}", *arguments]))
         flags = vars(module.setup_arg_parser().parse_args()) if name != "evaluate" else {}
-        loader = _Loader(_checked(name, options, flags), stack)
+        loader = _Loader(_checked(name, options, flags), stack, flags.get("kv_bits"))
         for function, wrap in (
             ("load", loader.attaching),
             ("sharded_load", loader.attaching),
@@ -54,6 +57,15 @@ def _import(name: str) -> ModuleType:
 def _checked(name: str, options: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
     """mlx-lm would come upon these mistakes only thousands of tokens later."""
     pooled = options.keys() & {"max_bytes", "disk"}
+    if "disk_bytes" in options and "disk" not in options:
+        raise ValueError("--disk-bytes limits the folder that --disk names. Give that too.")
+    if name == "generate" and flags.get("prompt_cache_file"):
+        if clash := next(filter((flags | options).get, _NOT_FROM_A_FILE), None):
+            raise ValueError(
+                f"--prompt-cache-file does not go with --{clash.replace('_', '-')}. Leave one out."
+            )
+    elif (file := flags.get("prompt_cache_file")) and not Path(file).parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {Path(file).parent} to write {file} in.")
     if "disk" in options:
         if name != "generate":
             raise ValueError(f"Only `run generate` looks prompts up. Leave --disk out of {name}.")
@@ -80,8 +92,8 @@ def _checked(name: str, options: dict[str, Any], flags: dict[str, Any]) -> dict[
 
 
 class _Loader:
-    def __init__(self, options: dict[str, Any], stack: ExitStack) -> None:
-        self._options, self._stack = options, stack
+    def __init__(self, options: dict[str, Any], stack: ExitStack, kv_bits: int | None) -> None:
+        self._options, self._stack, self._kv_bits = options, stack, kv_bits
         self._models: list[Any] = []
 
     def attaching(self, load: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +113,13 @@ class _Loader:
 
     def checking(self, load: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(path: str, **kwargs: Any) -> Any:
-            caches, metadata = load(path, **kwargs)
+            try:
+                caches, metadata = load(path, **kwargs)
+            except (RuntimeError, ValueError, KeyError, IndexError) as error:
+                raise CacheFileError(
+                    f"Cannot read {path} as a prompt cache ({error}). "
+                    "`kvcache run cache_prompt` writes one."
+                ) from None
             groups = groups_in(caches)
             saved = groups[0].cache.options if groups else {}
             for name in _FIXED_BY_A_FILE:
@@ -110,6 +128,12 @@ class _Loader:
                         f"{path} was not saved with --{name.replace('_', '-')} "
                         f"{self._options[name]}. Leave that out, or write the file again with it."
                     )
+            bits = {saved.get("key_bits"), saved.get("value_bits")}
+            if self._kv_bits and any(bits) and bits != {self._kv_bits}:
+                raise ValueError(
+                    f"{path} was not saved with --kv-bits {self._kv_bits}. Leave that out, or "
+                    "write the file again with it."
+                )
             if not groups:
                 _say(
                     f"kvcache: {path} holds mlx-lm's own cache, which this run goes on with. "
@@ -130,6 +154,8 @@ def _reusing(stream_generate: Callable[..., Iterator[Any]]) -> Callable[..., Ite
         _say(f"kvcache: reused {n_reused:,} of {len(tokens):,} tokens")
         with attachment.pool:
             for response in stream_generate(model, tokenizer, tokens[n_reused:], **kwargs):
+                if len(tokens) == len(prompt):  # The reply may be stopped.
+                    attachment.release(kwargs["prompt_cache"], tokens)
                 tokens.append(response.token)
                 yield response
             attachment.release(kwargs["prompt_cache"], tokens)

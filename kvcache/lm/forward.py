@@ -61,12 +61,12 @@ def run(
     if not group.cache.mid_step:
         group.owned()
     try:
-        group.routed = routed
+        group.running, group.routed = True, routed
         if sites:
             return _run_recurrent(group, sites, n_tokens, forward, step_class)
         return group.cache.run_step(forward)
     finally:
-        vars(group).update(routed=False, stepping=False, deferred=None, fetched={})
+        vars(group).update(running=False, routed=False, stepping=False, deferred=None, fetched={})
 
 
 def _run_recurrent(

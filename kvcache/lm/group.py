@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from operator import add, sub
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import mlx.core as mx
 from ..cache import KVCache
 from ..errors import RollbackError, StepError
 from ..layer_view import LayerView
+from ..spec.arguments import integer
 from ..spec.layout import check_bits
 from .provenance import RowFacts, Weights
 from .recurrent import history
@@ -49,6 +51,8 @@ class Group:
     def __init__(self, cache: KVCache, batched: bool = False) -> None:
         self.batched = batched
         """Whether mlx-lm expects offsets as an array."""
+        self.running = False
+        """Whether the attached model's own call is feeding it."""
         self.routed = False
         """Whether the running model's attention comes to routing.py."""
         self.reused_layers: frozenset[int] = frozenset()
@@ -161,6 +165,10 @@ class Group:
         histories = ((),) * self.n_rows
         vars(self).update(arrays=list(self.arrays), histories=histories, loose=True, facts=facts)
 
+    def doubt_weights(self) -> None:
+        """Before a step that comes by way of an inner module, where no weights are noted."""
+        self.facts = tuple(row._replace(mixed=not row.reusable()) for row in self.facts)
+
     def owned(self) -> KVCache:
         """The cache, for changing."""
         if len(self._sharers) > 1:
@@ -171,7 +179,7 @@ class Group:
         self.require_whole("be copied")
         other = copy.copy(self)
         other.batched, other.stops, other.rounds, other.fetched = batched, None, Rounds(), {}
-        other.routed = other.stepping = other.hides_trim = False
+        other.running = other.routed = other.stepping = other.hides_trim = False
         self._sharers.add(other)
         return other
 
@@ -181,11 +189,12 @@ class Group:
         return other
 
     def trim(self, n: int) -> int:
-        n = min(n, *self.offsets)
+        n = min(integer("n", n, 0), *self.offsets)
         if not n and not self.mid_step:
             return 0
         targets = [offset - n for offset in self.offsets]
-        if not self.seating.slots or (self.loose and self.goal is None):
+        # A program that puts back a state by hand then trims the attention layers alone.
+        if not self.seating.slots or (self.loose and self.goal is None and any(targets)):
             self.owned().trim(n)
         else:
             if n and (problem := self._why_no_replay(targets)):
@@ -194,7 +203,7 @@ class Group:
             cache, earlier = self.owned(), self.goal
             try:
                 self.goal = state, targets
-                cache.trim([*map(int.__sub__, cache.offsets, targets)])
+                cache.trim([*map(sub, cache.offsets, targets)])
             except RollbackError:
                 self.goal = earlier
                 raise
@@ -283,6 +292,19 @@ class Group:
             return cache
         return KVCache.from_arrays(cache.to_arrays(), target, pool)
 
+    def relocate(self, pool: Any) -> None:
+        """Move into this pool, or with None out of any."""
+        self._hold(KVCache.from_arrays(self.cache.to_arrays(), self.cache.target, pool))
+
+    def adopt(self, target: str | None, capacity: int | None) -> None:
+        """A cache from a file follows the options that the model was attached with."""
+        if self.pooled or self.mid_step:
+            return
+        if target not in (None, self.cache.target):
+            self._hold(KVCache.from_arrays(self.cache.to_arrays(), target))
+        if capacity is not None and capacity != self.cache.capacity:
+            self.owned().capacity = max(capacity, *self.offsets)
+
     def rows(self) -> list[tuple["Group", int]]:
         return [(self, row) for row in range(self.n_rows)]
 
@@ -326,7 +348,7 @@ class Group:
     def expect_padding(self, lengths: Sequence[int] | None) -> None:
         """The next calls feed these many real tokens to each row, then padding. None ends that."""
         offsets = self.offsets
-        self.stops = None if lengths is None else [*map(int.__add__, offsets, lengths)]
+        self.stops = None if lengths is None else [*map(add, offsets, lengths)]
 
     def real_lengths(self, n_tokens: int) -> list[int] | None:
         if self.stops is None:

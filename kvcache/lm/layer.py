@@ -30,6 +30,8 @@ class KVCacheLayer(Seat):
         group, index = self.group, self.index
         if not group.cache.mid_step:
             group.rounds.clear()
+            if not group.running:
+                group.doubt_weights()
             if keys.shape[0] != group.n_rows == 1 and self.empty() and not group.batched:
                 group.select([0] * keys.shape[0])
             group.owned()

@@ -1,19 +1,25 @@
 """Prompt reuse that knows how far each layer can go back, and uses a pool where there is one."""
 
-import copy
 import time
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from mlx_lm.models.cache import LRUPromptCache
 
+from ..errors import CacheOverflowError
+from ..pool import Pool
 from ..spec.arguments import token_ids
 from ..spec.recurrence import NEAR
+from . import stock_rows
 from .attachment import Attachment, attachments
 from .group import Group
 from .provenance import Weights
 from .seat import groups_in, leaves
+
+_owners: "WeakKeyDictionary[Pool, dict[Hashable, object]]" = WeakKeyDictionary()
+"""Which PromptCache has each of a pool's namespaces."""
 
 
 def _fed(cache: Any) -> int | None:
@@ -34,7 +40,7 @@ def _can_keep(caches: list[Any], n_stored: int, n_kept: int) -> bool:
 
 
 def _keeping(caches: list[Any], n_stored: int, n_kept: int) -> list[Any]:
-    caches = copy.deepcopy(caches)
+    caches = stock_rows.copied(caches)
     extras = [(n_stored if _fed(c) is None else c.offset) - n_kept for c in leaves(caches)]
     for cache, extra in zip(leaves(caches), extras, strict=True):
         if extra:
@@ -56,22 +62,23 @@ class PromptCache(LRUPromptCache):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._models: WeakValueDictionary[Hashable, Attachment] = WeakValueDictionary()
+        self._keys: WeakKeyDictionary[Pool, set[Hashable]] = WeakKeyDictionary()
         self._identity = object()
         self._emptied_at = 0
 
-    def _namespace(self, attachment: Attachment, model: Hashable) -> Hashable:
+    def _namespace(self, pool: Any, model: Hashable) -> Hashable:
         """The key itself for the first PromptCache to use it, and where prompts are to last."""
-        owner = attachment.namespaces.setdefault(model, self._identity)
-        lasting = "disk" in attachment.options
-        return model if lasting or owner is self._identity else (self._identity, model)
+        self._keys.setdefault(pool, set()).add(model)
+        owner = _owners.setdefault(pool, {}).setdefault(model, self._identity)
+        return model if pool.disk or owner is self._identity else (self._identity, model)
 
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         self._drop_outdated(model)
         stored, n_stored, n_kept = self._nearest_entry(model, tokens)
         ids = _as_ids(tokens)
-        attachment = self._models.get(model) or (self._on_disk(model, ids) if ids else None)
+        attachment = self._known(model) or (self._on_disk(model, ids) if ids else None)
         if ids and attachment is not None and attachment.attached and attachment.reuses:
-            namespace = self._namespace(attachment, model)
+            namespace = self._namespace(attachment.pool, model)
             if not n_kept or attachment.lookup(ids, 0, namespace).n_reused >= n_kept:
                 caches, n_reused = attachment.open(ids, namespace)
                 # An empty cache that knows where its prompt branches off takes a checkpoint there.
@@ -82,7 +89,21 @@ class PromptCache(LRUPromptCache):
                     return caches, tokens[n_reused:]
         if not n_kept:
             return None, tokens
-        return _keeping(stored, n_stored, n_kept), tokens[n_kept:]
+        caches = _keeping(stored, n_stored, n_kept)
+        for group in groups_in(caches):
+            owner = group.attachment
+            if owner and owner.pool and owner.has_more(caches):
+                with suppress(CacheOverflowError, ValueError):  # No room, or another format.
+                    group.relocate(owner.pool)
+        return caches, tokens[n_kept:]
+
+    def _known(self, model: Hashable) -> Attachment | None:
+        """A key's model, which may have been attached again with the same pool."""
+        if (known := self._models.get(model)) is not None and known.attached:
+            return known
+        return next(
+            (a for a in attachments() if a.pool and model in self._keys.get(a.pool, ())), None
+        )
 
     def _on_disk(self, model: Hashable, ids: Sequence[int]) -> Attachment | None:
         """Before any insertion, a key can only be known from what an earlier process stored."""
@@ -123,7 +144,8 @@ class PromptCache(LRUPromptCache):
 
         for key, tokens in [entry for order in self._lru._lrus.values() for entry in order]:  # noqa: SLF001
             entry = self._trie.get(key, tokens)
-            if any(outdated(group, key) for group in groups_in(entry.prompt_cache)):
+            stale = key == model and not _stock_rows_reusable(entry.prompt_cache)
+            if stale or any(outdated(group, key) for group in groups_in(entry.prompt_cache)):
                 self._lru.remove(key, tokens)
                 self._trie.pop(key, tokens)
                 self._n_bytes -= entry.nbytes
@@ -150,15 +172,16 @@ class PromptCache(LRUPromptCache):
             # Another model may still have the weights that a file names.
             if not groups[0].facts[0].made_by(Weights.of(attachment.model)):
                 return
-            if attachment.reuses and _as_ids(tokens) is not None:
-                namespace, shared = self._namespace(attachment, model), cache_type == "system"
+            alone = not attachment.has_more(prompt_cache)
+            if alone and attachment.reuses and _as_ids(tokens) is not None:
+                namespace, shared = self._namespace(attachment.pool, model), cache_type == "system"
                 if attachment.release(prompt_cache, tokens, namespace, shared) or groups[0].pooled:
                     return
         self._insert_entry(model, list(tokens), prompt_cache, cache_type)
 
     def _attachment_for(self, model: Any, group: Group) -> Attachment | None:
         """A cache from a file has none of its own, but names its weights."""
-        for known in (group.attachment, self._models.get(model)):
+        for known in (group.attachment, self._known(model)):
             if known is not None and known.attached:
                 return known
         if (weights := group.facts[0].weights) is None:
@@ -167,9 +190,18 @@ class PromptCache(LRUPromptCache):
         return fitting[0] if len(fitting) == 1 else None
 
     def _insert_entry(self, model: Any, tokens: list[int], caches: list[Any], kind: str) -> None:
+        if any(group.mid_step for group in groups_in(caches)):
+            return
+        caches = stock_rows.copied(caches)  # The caller's own may go on.
         groups = groups_in(caches)
+        if not (groups or stock_rows.makers(caches)):  # A batch makes new caches for its rows.
+            stock_rows.note(caches, filter(None, (each.stock_weights for each in attachments())))
+        if not _stock_rows_reusable(caches):
+            return
         for group in groups:
             group.reserve_to(None)
+            if group.pooled and group.attachment and group.attachment.has_more(caches):
+                group.relocate(None)  # The pool could not evict it.
             group.compact()
         # The base class deletes the entries that a trimmable one extends. A wrapped ring cannot
         # stand in for those, so it is made to look untrimmable for the length of this call.
@@ -185,10 +217,18 @@ class PromptCache(LRUPromptCache):
         """As in LRUPromptCache. A limit of 0 also takes its prompts out of the pools."""
         if any(limit is not None and limit <= 0 for limit in (n_sequences, n_bytes)):
             self._emptied_at = time.time_ns()
-            for model, attachment in list(self._models.items()):
-                if attachment.pool is not None:
-                    attachment.pool.clear(self._namespace(attachment, model))
+            for pool, keys in list(self._keys.items()):
+                for model in list(keys):
+                    pool.clear(self._namespace(pool, model))
+            for each in attachments():
+                if n_sequences == 0 and each.pool is not None and each.pool.disk:
+                    each.pool.clear()  # It would find these under any key.
+                Weights.read_again(each.model)
         super().trim_to(n_sequences=n_sequences, n_bytes=n_bytes)
+
+
+def _stock_rows_reusable(caches: list[Any]) -> bool:
+    return all(weights.in_use() for weights in stock_rows.makers(caches))
 
 
 def _as_ids(tokens: list[Any]) -> Sequence[int] | None:

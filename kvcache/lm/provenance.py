@@ -30,6 +30,13 @@ class Weights:
             found = _latest[id(model)] = cls(model)
         return found
 
+    @classmethod
+    def read_again(cls, model: Any) -> None:
+        """Notice what was written in place, so that no new rows go under the old name."""
+        found = _latest.get(id(model))
+        if found and found.model() is model and found._name and found._name != digest(model):  # noqa: SLF001
+            found.retire()
+
     def in_place(self) -> bool:
         watch = self._watch
         return watch is not None and watch.unchanged()

@@ -66,10 +66,11 @@ class Setup:
         possible = self.stores if limits.keys() == {"max_bytes"} else profile.taken
         if limits and (growing or not possible):
             why = (not growing and self.state_reason) or profile.reason
+            on_disk = "disk" in self.options
             raise ValueError(
-                f"{limits} cannot be honoured: the model keeps its own "
+                f"{'`disk`' if on_disk else limits} cannot be honoured: the model keeps its own "
                 f"{', '.join(growing) or 'cache'} ({why or 'not plain keys and values'}). Leave "
-                "the limit out."
+                f"{'it and any' if on_disk else 'the'} limit out."
             )
 
     def layout(self, limit: Any, keep: Any) -> Layout:

@@ -121,12 +121,18 @@ def _heads_and_sizes(config: Mapping[str, Any], kind: str) -> tuple[int, int, in
     return heads, dim, dim
 
 
-def from_config(config: Mapping[str, Any]) -> ModelShape:
-    """The keys and values that this model has under mlx-lm, for where that cannot be asked."""
-    inner, context = text_config(config), context_length(config)
+def with_defaults(config: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The language model's part of a config, with what mlx-lm assumes, and that model's type."""
+    inner = text_config(config)
     outer_type, inner_type = str(config.get("model_type")), str(inner.get("model_type"))
     inner_type = f"{inner_type}_text" if inner_type in ("gemma3", "gemma4") else inner_type
-    config = _DEFAULTS.get(outer_type, {}) | _DEFAULTS.get(inner_type, {}) | inner
+    return {**_DEFAULTS.get(outer_type, {}), **_DEFAULTS.get(inner_type, {}), **inner}, inner_type
+
+
+def from_config(config: Mapping[str, Any]) -> ModelShape:
+    """The keys and values that this model has under mlx-lm, for where that cannot be asked."""
+    context = context_length(config)
+    config, inner_type = with_defaults(config)
     signs = [key for key in _UNREADABLE if config.get(key) and not config.get("layer_types")]
     signs += ["num_loops"] * (_number(config, "num_loops", default=1) > 1)
     signs += ["model_type"] * (inner_type in _UNREADABLE_TYPES)

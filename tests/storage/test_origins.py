@@ -2,6 +2,7 @@
 
 import threading
 
+import emulator
 import mlx.core as mx
 import pytest
 from engine import Engine, text
@@ -106,7 +107,8 @@ def test_a_thread_that_fails_between_layers_blocks_nobody(make, in_a_step):
     thread.start()
     thread.join()
     assert held(feed(other, [4], 2), 1) == [1, 2, 4]
-    if cache.pool is None and not in_a_step:
+    lazy = cache.target == "ops" or not emulator.USABLE  # The emulator runs each launch at once.
+    if cache.pool is None and not in_a_step and lazy:
         for _ in range(2):
             with pytest.raises(KVCacheError, match="Another thread left this cache in mid-step"):
                 cache.trim(0)

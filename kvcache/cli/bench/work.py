@@ -14,7 +14,8 @@ from ...spec import quantize
 from ...spec.arguments import integer, show_bytes
 from ...spec.device import free_memory
 from ...spec.layout import LayerSpec, Layout
-from ...spec.model_config import context_length, read_config, text_config
+from ...spec.model_config import context_length, read_config
+from ...spec.model_shape import with_defaults
 from ...targets import timing
 from ..plan import cache_shape
 
@@ -58,7 +59,7 @@ class Model(NamedTuple):
 
 def read_model(name: str | None) -> Model:
     config = _LLAMA if name is None else read_config(name)
-    layout, inner = Layout(**cache_shape(config)), text_config(config)
+    layout, inner = Layout(**cache_shape(config)), with_defaults(config)[0]
     names = "num_attention_heads", "n_head", "n_heads", "num_heads"
     key = next(filter(inner.get, names), None)
     query_heads = integer(key, inner[key], 1, _MOST_QUERY_HEADS) if key else _USUAL_QUERY_HEADS

@@ -28,7 +28,14 @@ def discard(tier: Closable) -> None:
     _open.discard(tier)
 
 
+def _give_back_sigterm() -> None:
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        with suppress(ValueError):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def _close_all() -> None:
+    _give_back_sigterm()
     with suppress(KeyboardInterrupt):  # A second Ctrl-C means now.
         for tier in list(_open):
             tier.close()
@@ -46,13 +53,14 @@ def _close_and_die() -> None:
 def _on_sigterm(*_: object) -> None:
     """The main thread may be in the middle of a change to a pool, and has to finish it."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_close_and_die, name="kvcache exit").start()
 
 
 def _in_child() -> None:
     _open.clear()
-    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _give_back_sigterm()
 
 
 atexit.register(_close_all)

@@ -141,6 +141,8 @@ class Folder:
         self._in_turns(index, unknown, lambda name: self._adopt(index, name))
         with index.changing():
             index.recount()
+            if index.budget() is None and (size := index.size()) > DEFAULT_BYTES * 0.99:
+                index.set_budget(size + size // 100 + LEAST_BYTES)  # It was lost with an index.
             self._make_room(index, 0, math.inf)
 
     def _adopt(self, index: Index, name: str) -> None:
@@ -170,7 +172,7 @@ class Folder:
         return index.remove(name)
 
     def budget(self, index: Index) -> int:
-        return self._budget or index.budget() or DEFAULT_BYTES
+        return index.budget() or self._budget or DEFAULT_BYTES
 
     def _make_room(self, index: Index, size: int, used: float) -> bool:
         budget, disk = self.budget(index), shutil.disk_usage(self.path)

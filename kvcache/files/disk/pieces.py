@@ -31,7 +31,9 @@ def _digest(data: bytes) -> bytes:
 
 def model_label(weights: str) -> str:
     """The name of some weights, safe to store and to print."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in weights[:200])
+    if len(weights) > 200:
+        weights = f"{weights[:200]} {_digest(ascii(weights).encode()).hex()}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in weights)
 
 
 def namespace_label(namespace: Hashable) -> str:

@@ -86,6 +86,8 @@ class Tier:
         self._models: set[str] = set()
         self._rest_until, self._hasty_until, self._process = 0.0, 0.0, os.getpid()
         self.root, self.reused_tokens, self._closing = root, 0, False
+        self._n_lost = 0
+        """As of the last flush."""
         self.writer.on_end = self._end
         pool.blocks.before_evict = self._before_evict
         exits.add(self)
@@ -290,7 +292,7 @@ class Tier:
         writer, done = self.writer, threading.Event()
         if writer.stopped or not writer.thread.is_alive():
             return True
-        lost, written, began = writer.n_lost, writer.written_bytes, time.monotonic()
+        written, began = writer.written_bytes, time.monotonic()
         with self._pool.lock:
             n_bytes = sum(task.n_bytes for job in writer.backlog.jobs for task in job.tasks)
         if not flush:
@@ -303,7 +305,10 @@ class Tier:
                     writer.complain(f"{self._folder.root} does not answer. Not waiting for it.")
                     return False
                 progress.reached(min(writer.written_bytes - written, n_bytes))
-        return writer.n_lost == lost
+        if not flush:
+            return True
+        told, self._n_lost = self._n_lost, writer.n_lost
+        return told == self._n_lost
 
     def close(self) -> bool:
         self._closing = True

@@ -94,6 +94,7 @@ class Writer:
             action()
             if (index := self.folder.existing_index()) is not None and not index.blank:
                 self.folder_bytes = index.size()
+            self._note_progress()
             return True
         except Exception as error:  # Whatever it is, it may cost reuse and nothing else.
             if retry and is_damage(error):
@@ -102,8 +103,6 @@ class Writer:
             reason = getattr(error, "strerror", None) or str(error) or repr(error)
             self.complain(f"Cannot write to {self.folder.root}: {reason}.")
             return False
-        finally:
-            self._note_progress()
 
     def mend(self, error: BaseException, damaged: Index | None = None) -> None:
         if damaged is not None and damaged.replaced:

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
+from ...errors import RollbackError
 from .. import callers
 from ..group import Group
 from ..seat import Saved, Seat, loaded_group
@@ -70,6 +71,16 @@ class StateLayer(Seat, stock.ArraysCache):
 
     def is_trimmable(self) -> bool:
         return not (self.group.loose or callers.is_stock_prompt_cache())
+
+    def trim(self, n: int) -> int:
+        group = self.group
+        unknown = group.loose and group.goal is None
+        if unknown and n > 0 and (group.seating.stand_in or n < max(group.offsets)):
+            raise RollbackError(
+                f"The recurrent state cannot go back {n:,} tokens: it was last written outside the "
+                "attached model's own call. Make a new cache, and call the model itself."
+            )
+        return super().trim(n)
 
     def prepare(self, **padding: Any) -> None:
         super().prepare(**padding)

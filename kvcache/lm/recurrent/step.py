@@ -8,6 +8,7 @@ between two pieces can be kept. Rows that differ run apart, and no site ever see
     row 1   | . . . . . |  p  p  p  p  p  p  p         p padding
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -94,6 +95,8 @@ class Step:
         arguments = {name: args[0]} if name and args else site.arguments(args, kwargs)
         if not given and next(filter(has_tokens, arguments.values())).shape[1] != self.n_tokens:
             return None  # The model has added tokens of its own, so this pass is not followed.
+        if not given:  # It may be the caller's own array of tokens, which can be written again.
+            arguments = {key: copy.copy(x) if has_tokens(x) else x for key, x in arguments.items()}
         given.append(arguments)
         if not self._parts:
             return None

@@ -21,6 +21,8 @@ def reuse_line(n_reused: int, n_from_disk: int, n_tokens: int, found: Lookup) ->
         why = "the last one is always computed"
     elif found.reason == "evicted" and n_reused == found.n_reused:
         why = "more was stored, and has been evicted"
+        if n_reused < matched:
+            why = f"{matched:,} match a stored prompt, whose window there is evicted or not on disk"
     elif n_reused < matched:
         lacks = "no checkpoint" if found.reason == "no checkpoint" else "no state to go on from"
         why = f"{matched:,} match a stored prompt, which has {lacks} after token {n_reused:,}"

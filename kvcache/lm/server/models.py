@@ -50,21 +50,22 @@ def _plain(name: Any) -> Any:
 
 def weight_bytes(key: ModelKey) -> int:
     """Download what is missing, so that a wrong name does not cost anybody the loaded model."""
-    try:
-        folders = [
-            private.model_folder(name) for name in (key.model, key.draft) if name is not None
-        ]
-        needed = [folder / "config.json" for folder in folders]
-        needed += [] if key.adapter is None else [Path(key.adapter) / "adapter_config.json"]
-        for path in needed:
-            path.stat()
-        return sum(
-            file.stat().st_size for folder in folders for file in folder.glob("*.safetensors")
-        )
-    except Exception as error:  # The hub's client has errors of many kinds.
-        raise Refusal(
-            f"The model {key.model!r:.200} cannot be found: {error!s:.500}", 404
-        ) from None
+    n_bytes = 0
+    for role, name in ("model", key.model), ("draft model", key.draft), ("adapter", key.adapter):
+        if name is None:
+            continue
+        try:
+            folder = Path(name) if role == "adapter" else private.model_folder(name)
+            (folder / ("adapter_config.json" if role == "adapter" else "config.json")).stat()
+            pattern = "adapters.safetensors" if role == "adapter" else "*.safetensors"
+            if not (files := list(folder.glob(pattern))):
+                raise FileNotFoundError(f"its folder has no {pattern}")
+            n_bytes += sum(file.stat().st_size for file in files)
+        except Exception as error:  # The hub's client has errors of many kinds.
+            raise Refusal(
+                f"The {role} {name!r:.200} cannot be found: {error!s:.500}", 404
+            ) from None
+    return n_bytes
 
 
 @dataclass
@@ -128,6 +129,8 @@ class Models:
         budget.activate(total, {k: s.pool for k, s in stores.items() if s.pool is not None})
         if store.pool is not None:
             memory = f"a pool that grows on demand, up to {show_bytes(total)}"
+            if (most := settings.flags.prompt_cache_bytes) is not None and most < total:
+                memory += f", of which stored prompts get {show_bytes(most)}"
         else:
             why = settings.no_pool or "the caches that the model keeps"
             memory = f"no pool, because of {why}; up to {self.stored.max_size} stored prompts"

@@ -1,7 +1,6 @@
 """From a request's body to checked tokens. This runs in the request's own thread."""
 
 import argparse
-import math
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -125,8 +124,17 @@ def check_request(request: Any, args: Any, salt: Any) -> None:
         "`draft_model` must be a string": isinstance(args.model.draft, str | None),
         "`xtc_threshold` must be at most 0.5": args.sampling.xtc_threshold <= 0.5
         or not args.sampling.xtc_probability,
-        "`logit_bias` must hold numbers": all(
-            bias < math.inf for bias in (args.logits.logit_bias or {}).values()
+        "A list in `content` must hold objects": all(
+            isinstance(part, dict)
+            for message in messages or ()
+            if isinstance(message, dict) and isinstance(message.get("content"), list)
+            for part in message["content"]
+        ),
+        "`top_k` and `top_logprobs` must be integers, not true": (
+            args.sampling.top_k is not True and args.top_logprobs is not True
+        ),
+        "`logit_bias` must hold numbers below 1e38": all(
+            bias < 1e38 for bias in (args.logits.logit_bias or {}).values()
         ),
         f"`cache_salt` must be a string of at most {_LONGEST_SALT} characters": salt is None
         or (isinstance(salt, str) and len(salt) <= _LONGEST_SALT),

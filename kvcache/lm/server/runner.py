@@ -218,10 +218,11 @@ class Runner:
 
     def past_pool(self, sequence: Sequence) -> Refusal:
         reply = f" and a reply of {sequence.n_generated:,}" if sequence.n_generated else ""
+        shared = ", of which the draft model has a share" * (len(self._budget.active) > 1)
         return too_long(
             f"A prompt of {len(sequence.prompt.tokens):,} tokens{reply} can never fit the pool's "
-            f"{show_bytes(self._budget.total)}. Shorten the prompt, lower max_tokens, or raise "
-            "--max-bytes."
+            f"{show_bytes(self._budget.total)}{shared}. Shorten the prompt, lower max_tokens, or "
+            "raise --max-bytes."
         )
 
 

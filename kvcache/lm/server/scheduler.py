@@ -248,7 +248,8 @@ class Scheduler:
         metrics.from_memory.inc(n_reused - n_from_disk)
         metrics.from_disk.inc(n_from_disk)
         log.info("%s: %s", sequence.job.name, reuse_line(n_reused, n_from_disk, n_tokens, found))
-        if found.reason == "differs" and log.isEnabledFor(logging.DEBUG):
+        parts = found.reason == "differs" or found.n_reused < found.n_matched < n_tokens - 1
+        if parts and log.isEnabledFor(logging.DEBUG):
             near = sequence.tokens[max(found.n_matched - 16, 0) : found.n_matched + 16]
             log.debug("The prompt differs in %r", sequence.prompt.tokenizer.decode(near))
         sequence.started = True
