@@ -90,6 +90,9 @@ def test_cache_prompt_writes_a_file_that_generate_goes_on_from(run, stock, model
     assert "mlx-lm's own cache" in theirs.err and "own cache" not in ours.err
     refused = run("generate", *flags("ours"), *ask, "--key-bits", "8")
     assert refused.status == 2 and "not saved with --key-bits 8" in refused.err
+    run("cache_prompt", *flags("small"), "--prompt", WORDS, "--key-bits", "8", "--value-bits", "8")
+    assert "with --kv-bits 4" in run("generate", *flags("small"), *ask, "--kv-bits", "4").err
+    assert "Cannot read" in run("generate", *flags("missing"), *ask).err
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "lfm2"])
@@ -101,6 +104,23 @@ def test_generate_reuses_a_prompt_from_disk(run, stock, tmp_path, name):
     second = run("generate", *flags, *disk, "--prompt", f"{start} w9")
     assert int(re.search(r"reused (\d+) of 303", second.err)[1]) >= 301 - 16
     assert second.out == stock("generate", *flags, "--prompt", f"{start} w9")
+
+
+def test_a_reply_that_is_stopped_keeps_its_prompt(run, model, tmp_path, monkeypatch):
+    module = importlib.import_module("mlx_lm.generate")
+    flags, whole = (
+        ("--model", model, "--prompt", WORDS, "--disk", str(tmp_path)),
+        module.stream_generate,
+    )
+
+    def stopped(*args, **kwargs):
+        yield next(whole(*args, **kwargs))
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, "stream_generate", stopped)
+        run("generate", *flags, *QUIET)
+    assert "reused 21 of 22" in run("generate", *flags, *QUIET).err
 
 
 def test_chat(run, stock, model, monkeypatch):
@@ -135,6 +155,10 @@ def test_evaluate_says_what_to_install(run, model, monkeypatch):
         (("generate", "--kv-bits", "6"), "must be 8, 4"),
         (("generate", "--kv-bits", "8", "--max-bytes", "1MB"), "--key-bits 8 --value-bits 8"),
         (("generate", "--draft-model", "x", "--rollback", "1"), "cover the 3 draft tokens"),
+        (("generate", "--disk-bytes", "1GB"), "that --disk names"),
+        (("generate", "--prompt-cache-file", "x", "--max-bytes", "1MB"), "with --max-bytes"),
+        (("generate", "--prompt-cache-file", "x", "--draft-model", "y"), "with --draft-model"),
+        (("cache_prompt", "--prompt", "a", "--prompt-cache-file", "no/x"), "no folder no"),
         (("benchmark", "--disk", "x"), "Leave --disk out"),
         (("generate", "--disk", "x", "--draft-model", "y"), "not go with --draft-model"),
         (("generate", "--disk", "x", "--max-kv-size", "99"), "--window 99 --keep 4"),

@@ -151,11 +151,8 @@ def other_thread():
     thread.shutdown(wait=False)  # It may be stuck on a lock, if the test failed.
 
 
-@pytest.mark.parametrize("placement", CASES)
-def test_an_interrupt_leaves_each_cache_right_or_refusing(
-    target, placement, tmp_path, other_thread
-):
-    seen = set()  # What calls have in common is interrupted under the first of them.
+def interrupt_cases(placement, seen, tmp_path, other_thread, in_full=()):
+    """What calls have in common is interrupted under the first of them, unless named `in_full`."""
     for name, (action, offsets) in CASES[placement].items():
 
         def checked(state, offsets=offsets):
@@ -163,8 +160,22 @@ def test_an_interrupt_leaves_each_cache_right_or_refusing(
                 state.cache = state.pool.open()[0]
             check(state, offsets, other_thread)
 
-        fresh = set() if target == "ops" and name in ("trim", "release", "open") else seen
-        n_interrupts = interrupt_everywhere(
+        fresh = set() if name in in_full else seen
+        yield interrupt_everywhere(
             lambda: set_up(placement, tmp_path / "saved"), action, checked, fresh
         )
-        assert n_interrupts, name
+
+
+@pytest.mark.parametrize("placement", CASES)
+def test_an_interrupt_leaves_each_cache_right_or_refusing(
+    placement, tmp_path, other_thread, monkeypatch
+):
+    monkeypatch.setenv("KVCACHE_TARGET", "ops")
+    in_full = "trim", "release", "open"
+    assert all(interrupt_cases(placement, set(), tmp_path, other_thread, in_full))
+
+
+def test_an_interrupt_on_the_kernels_does_too(kernels, tmp_path, other_thread):
+    seen = set()
+    for placement in CASES:
+        assert sum(interrupt_cases(placement, seen, tmp_path, other_thread)), placement

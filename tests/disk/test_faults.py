@@ -11,10 +11,11 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from disk_support import after_restart, files, new_pool, reused, size_of, store, text, turn
+from disk_support import after_restart, files, new_pool, reused, settle, size_of, store, text, turn
 from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
+from kvcache.cli.main import main
 from kvcache.files.disk import backlog, folder, pieces, progress, restore, tier
 
 TOKENS = text(0, 700)
@@ -194,6 +195,29 @@ def test_a_damaged_index_is_built_again(tmp_path, spoil, caplog):
         assert reused(pool, TOKENS) in (0, 700)
         pool.flush()
         assert reused(pool, TOKENS) == 700 and "Reading the headers" in caplog.text
+
+
+def test_listing_a_folder_that_lost_its_budget_deletes_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "DEFAULT_BYTES", 2**17)
+    store(tmp_path, TOKENS, disk_bytes="1GB")
+    before = files(tmp_path)
+    index_of(tmp_path).unlink()
+    assert main(["disk", str(tmp_path)]) == 0 and files(tmp_path) == before
+    assert main(["disk", str(tmp_path / "kvcache-v1")]) == 2
+
+
+def test_a_flush_tells_of_what_was_lost_before_it_began(tmp_path):
+    with new_pool(tmp_path, disk_bytes="150kB") as pool:
+        turn(pool, text(0, 2000))
+        settle(pool)
+        assert [pool.flush(), pool.flush()] == [False, True]
+
+
+def test_long_names_that_begin_alike_are_cleared_apart(tmp_path):
+    store(tmp_path, TOKENS, weights="x" * 300)
+    with new_pool(tmp_path, weights="x" * 301) as pool:
+        pool.clear()
+    assert after_restart(tmp_path, TOKENS, weights="x" * 300) == len(TOKENS)
 
 
 def test_starting_and_looking_up_open_no_file(tmp_path, monkeypatch):

@@ -2,6 +2,8 @@ import contextlib
 import json
 import random
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import mlx.core as mx
@@ -224,3 +226,15 @@ def test_a_file_of_format_version_1_loads():
     quantized = KVCache.load(Path(__file__).parent / "data" / "version_1_quantized")
     keys, values = (side[0, 0, 0, :4].tolist() for side in quantized.read(0))
     assert keys == pytest.approx([0, 1, 2, 3], abs=0.2) and values[:3] == [-3.9375, 1.5625, 4.6875]
+
+
+def test_arrays_come_back_from_an_npz_file(tmp_path):
+    """In a process of its own, since a lazy array of such a file can hang the interpreter."""
+    cache = KVCache(n_layers=1, n_kv_heads=1, head_dim=16, capacity=8, target="ops")
+    cache.append(0, *[mx.ones((1, 1, 3, 16))] * 2)
+    mx.savez(path := str(tmp_path / "kv.npz"), **cache.to_arrays())
+    program = (
+        "import sys, kvcache, mlx.core as mx\n"
+        "print(kvcache.KVCache.from_arrays(mx.load(sys.argv[1]), 'ops').offsets)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program, path], timeout=60) == b"[3]\n"

@@ -196,3 +196,8 @@ def test_bench_runs_the_race_again(automatic, staged, saved, restart, capsys, mo
     assert f"outside a pool gets {automatic.name}" in capsys.readouterr().out
     restart()
     assert new_cache(n_layers=2).target == automatic.name
+
+
+def test_query_heads_that_a_config_leaves_out_are_mlx_lms(saved):
+    inner = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 6}
+    assert work.read_model(saved({"model_type": "gemma3", "text_config": inner})).query_heads == 8

@@ -168,6 +168,12 @@ class Handler(APIHandler):
         self.end_headers()
         self.wfile.write(body)
 
+    def handle_chat_completions(self) -> Any:
+        try:
+            return super().handle_chat_completions()
+        except AttributeError:  # From mlx-lm's search for images.
+            raise Refusal("`messages`, and any list in a `content`, must hold objects.") from None
+
     def do_POST(self) -> None:
         try:
             self._post()

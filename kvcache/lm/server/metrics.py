@@ -15,6 +15,8 @@ def reuse_line(n_reused: int, n_from_disk: int, n_tokens: int, found: Lookup) ->
     """
     >>> reuse_line(90, 0, 1500, Lookup(90, 90, "differs", True, True))
     'reused 90 of 1,500 tokens; the prompt differs from the stored one at token 90'
+    >>> reuse_line(0, 0, 900, Lookup(0, 700, "evicted", True, True))[24:]
+    '700 match a stored prompt, whose window there is evicted or not on disk'
     """
     matched = found.n_matched
     if n_reused == n_tokens - 1:

@@ -124,12 +124,6 @@ def check_request(request: Any, args: Any, salt: Any) -> None:
         "`draft_model` must be a string": isinstance(args.model.draft, str | None),
         "`xtc_threshold` must be at most 0.5": args.sampling.xtc_threshold <= 0.5
         or not args.sampling.xtc_probability,
-        "A list in `content` must hold objects": all(
-            isinstance(part, dict)
-            for message in messages or ()
-            if isinstance(message, dict) and isinstance(message.get("content"), list)
-            for part in message["content"]
-        ),
         "`top_k` and `top_logprobs` must be integers, not true": (
             args.sampling.top_k is not True and args.top_logprobs is not True
         ),

@@ -39,6 +39,10 @@ def client(saved):
         ({"logit_bias": {"96": 1}}, "logit_bias"),
         ({"logit_bias": {"3": float("nan")}}, "logit_bias"),
         ({"logit_bias": {"3": None}}, "logit_bias"),
+        ({"logit_bias": {"3": 1e39}}, "logit_bias"),
+        ({"top_logprobs": True}, "top_logprobs"),
+        ({"top_k": True, "temperature": 1}, "top_k"),
+        ({"messages": [{"role": "user", "content": ["w1"]}]}, "`content`"),
         ({"seed": -1}, "seed"),
         ({"stop": [3]}, "stop"),
         ({"stop": 3}, "stop"),
@@ -90,13 +94,18 @@ def test_an_unknown_model_is_a_404_and_unloads_nothing(client, saved, tmp_path):
     for names in ({"model": str(tmp_path)}, {"model": "\0"}, {"draft_model": str(tmp_path)}):
         reply = client.ask([3], **names)
         assert reply.status == 404 and "cannot be found" in reply.body["error"]
-    assert client.ask([3], model=str(saved()), adapters=str(tmp_path)).status == 404
+    for name in ("config.json", "adapter_config.json"):  # As after a download that was stopped.
+        (tmp_path / name).write_text("{}")
+    assert "has no *.safetensors" in client.ask([3], model=str(tmp_path)).body["error"]
+    reply = client.ask([3], model=str(saved()), adapters=str(tmp_path))
+    assert reply.status == 404 and "The adapter" in reply.body["error"]
     assert client.ask([3], model=f"{saved()}/.").status == 200
     assert client.metrics()["model_loads_total"] == loads
 
 
 def test_a_model_that_cannot_be_loaded_costs_the_others_no_reuse(client, tmp_path):
     (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").touch()
     client.ask(tokens(40, 5))
     assert "cannot be loaded" in client.ask([3], model=str(tmp_path)).error
     assert client.ask(tokens(40, 5)).reused == 39
