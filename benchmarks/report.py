@@ -9,6 +9,7 @@ from typing import Any
 
 import plots
 from result import Result
+from run import SUITES
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 KEPT = Path(__file__).with_name("results.json")
@@ -28,7 +29,7 @@ TABLES = {
         ("prefill", r"2,048.*\d$|force_fused|pieces$"),
         ("model", r"step|prefill, \d+K|edit"),
         ("hybrid", "step|edit"),
-        ("disk", r"Restore \w+$|against prefill|Decode"),
+        ("disk", r"Restore \w+$|against prefill|Decode|Identity"),
         ("server", "HTTP"),
     ],
 }
@@ -56,6 +57,8 @@ def _hardware(results: dict[str, Any]) -> str:
     for name, suite in results.items():
         where = "{device}, MLX {mlx}, mlx-lm {mlx-lm}".format(**suite["about"])
         suites.setdefault(where, []).append(f"`{name}`{' (in part)' * bool(suite['failure'])}")
+    if others := [f"`{name}`" for name in SUITES if name not in results]:
+        suites["**Not run at real sizes**"] = others
     return "\n".join(f"- {where}: {', '.join(names)}." for where, names in suites.items())
 
 
@@ -87,7 +90,7 @@ def main() -> None:
         shown = [row for row in picked if row not in missed]
         texts[name] = _table(shown) if shown else ""
     for name, draw in plots.BY_SUITE.items():
-        texts[name] = f"The `{name}` suite has not been run."
+        texts[name] = ""
         if name in rows:
             figure = draw(rows[name], results[name]["about"]["device"])
             figure.savefig(DOCS / f"{name}.png", dpi=110)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
-from harness import K, Result, clean, layers_that_fit, race, seconds, size_name, sized
+from harness import MODE, K, Result, clean, layers_that_fit, race, seconds, size_name, sized
 from layers import HEAD_DIM, KV_HEADS, TOKEN_BYTES, fill, noise, stock_caches
 
 from kvcache import KVCache, Pool
@@ -71,6 +71,8 @@ def _host_step(n_rows: int, n_tokens: int) -> Callable[[], Any]:
 
 def run() -> Iterator[Result]:
     yield _shared_prompt()
+    if MODE == "real" and mx.default_device() == mx.cpu:
+        return  # The other rows time the kernels' path.
     yield _branch()
     n = sized(64, 2)
     steps = [_host_step(*size) for size in ((n, 256), (4 * n, 256), (4 * n, 2560))]

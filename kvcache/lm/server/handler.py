@@ -168,12 +168,6 @@ class Handler(APIHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def handle_chat_completions(self) -> Any:
-        try:
-            return super().handle_chat_completions()
-        except AttributeError:  # From mlx-lm's search for images.
-            raise Refusal("`messages`, and any list in a `content`, must hold objects.") from None
-
     def do_POST(self) -> None:
         try:
             self._post()
@@ -230,6 +224,9 @@ class Handler(APIHandler):
         messages = self.body.get("messages")
         if not (isinstance(messages, list) and all(isinstance(m, dict) for m in messages)):
             raise ValueError("`messages` must be a list of objects.")
+        lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
+        if not all(isinstance(part, dict) for parts in lists for part in parts):
+            raise ValueError("A list in `content` must hold objects, each with a `type`.")
         return super().handle_chat_completions()
 
     def _fail(self, error: Exception) -> None:
