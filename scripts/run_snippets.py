@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import real_model
+
 
 def snippets(page: Path) -> list[str]:
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
@@ -16,6 +18,8 @@ def run(page: Path) -> int:
     found, namespace = snippets(page), {"__name__": "__main__"}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         for number, snippet in enumerate(found, 1):
+            if real_model.DOCUMENTED in snippet:
+                snippet = snippet.replace(real_model.DOCUMENTED, real_model.name())
             exec(compile(snippet, f"{page.name}, snippet {number}", "exec"), namespace)
     return len(found)
 

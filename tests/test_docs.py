@@ -7,19 +7,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import real_model
 import run_snippets
 
 from kvcache import cache, pool, standalone
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-real_model = pytest.mark.real_model
+DOCUMENTED = real_model.DOCUMENTED
+downloads = pytest.mark.real_model
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[real_model] * ("mlx_lm" in "".join(found)))
+        pytest.param(page, id=page.name, marks=[downloads] * (DOCUMENTED in "".join(found)))
         for page in PAGES
         if (found := run_snippets.snippets(page))
     ],
@@ -52,20 +54,17 @@ def output_of(command):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        (["bare_loop.py"], r"\(same\)"),
-        pytest.param(
-            ["generate.py", "--max-tokens", "3", "--window", "40", "--key-bits", "8"],
-            r"The sky.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+",
-            marks=real_model,
-        ),
-    ],
-)
-def test_examples(arguments, expected):
-    command = [sys.executable, ROOT / "examples" / arguments[0], *arguments[1:]]
-    assert re.search(expected, output_of(command))
+def test_the_bare_loop():
+    assert "(same)" in output_of([sys.executable, ROOT / "examples/bare_loop.py"])
+
+
+@downloads
+def test_the_example_that_generates():
+    name = real_model.name()
+    command = [sys.executable, ROOT / "examples/generate.py", "--model", name, "--max-tokens", "3"]
+    printed = output_of([*command, "--window", "40", "--key-bits", "8"])
+    reply = "The sky" if name == DOCUMENTED else "The"
+    assert re.search(rf"{reply}.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+", printed)
 
 
 def test_the_readme_shows_what_the_agents_print():

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct gives the stock cache's greedy tokens.
+"""A pretrained model gives the stock cache's greedy tokens.
 
 It runs in float32. In bfloat16, logits one rounding step apart are common, and two correct ways of
 summing attention may then pick different tokens.
@@ -10,6 +10,7 @@ import shutil
 import mlx.core as mx
 import mlx_lm
 import pytest
+import real_model
 from mlx.utils import tree_flatten
 from mlx_lm.models import cache as stock
 from mlx_lm.models.base import create_causal_mask
@@ -17,13 +18,14 @@ from mlx_lm.models.base import create_causal_mask
 from kvcache.lm import PromptCache, attach, detach
 
 pytestmark = pytest.mark.real_model
-NAME, N = "HuggingFaceTB/SmolLM2-135M-Instruct", 6
+N = 6
+ANSWER = {real_model.DOCUMENTED: "Paris", real_model.SUBSTITUTE: "French Republic"}
 TEXTS = ["The capital of France is", "One, two,"]
 
 
 @pytest.fixture(scope="module")
 def loaded():
-    model, tokenizer = mlx_lm.load(NAME)
+    model, tokenizer = mlx_lm.load(real_model.name())
     model.set_dtype(mx.float32)
     return model, tokenizer, [mlx_lm.generate(model, tokenizer, t, max_tokens=N) for t in TEXTS]
 
@@ -38,7 +40,7 @@ def test_generate_and_batch_generate(target, real):
     model, tokenizer, wanted = real
     report = attach(model)
     assert (report.path, report.target) == ("fused", target)
-    assert "Paris" in wanted[0]
+    assert ANSWER[real_model.name()] in wanted[0]
     assert mlx_lm.generate(model, tokenizer, TEXTS[0], max_tokens=N) == wanted[0]
     prompts = [tokenizer.encode(text) for text in TEXTS]
     texts = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=N).texts
