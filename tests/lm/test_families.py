@@ -205,6 +205,8 @@ def test_a_ragged_batch_goes_on_in_gemma_2s_own_code_after_detach(tiny):
 @pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}], ids=["contiguous", "paged"])
 def test_prompt_caches_of_the_first_release_go_on(tiny, saved, options):
     """Version 0.1.0 wrote these after PROMPT[:12], running each model's own attention."""
+    if saved == "kimi_linear" and nn.Conv1d(64, 64, 1, groups=64).weight.max() <= 64**-0.5:
+        pytest.skip("this MLX gives grouped convolutions other first weights than made the file")
     model = tiny(saved.removesuffix("_8_bits"))
     wanted = logits(model, fed(model, PROMPT[:12]), PROMPT[12:15])
     assert attach(model, **options).path == "fused"

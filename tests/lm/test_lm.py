@@ -13,6 +13,7 @@ from pathlib import Path
 
 import architectures
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 import tiny_models
 from architectures import distance, one_row
@@ -248,13 +249,14 @@ def test_kv_bits_quantizes_rings_too(target, build):
 
 
 def test_an_interrupted_forward_says_so_and_trims_back(build, monkeypatch):
-    def interrupt(*args):
-        raise KeyboardInterrupt
+    class Interrupting(nn.Module):
+        def __call__(self, x):
+            raise KeyboardInterrupt
 
     model = build(attached=True)
     caches = fed(model, PROMPT[:30])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setitem(model.layers[1], "mlp", interrupt)
+        patch.setattr(model.layers[1].mlp, "__class__", Interrupting)
         model(mx.array([[9]]), cache=caches)
     with pytest.raises(KVCacheError, match=r"2 of 4 layers.*trim\(0\)"):
         model(mx.array([[9]]), cache=caches)

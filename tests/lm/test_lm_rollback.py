@@ -230,11 +230,37 @@ class Overwriting(lfm2.Lfm2DecoderLayer):
         return x
 
 
-@pytest.mark.parametrize(("odd", "reason"), [(Counting, "two halves"), (Overwriting, "a replay")])
+class Listening(lfm2.ShortConv):
+    def __call__(self, x, mask=None, cache=None):
+        return super().__call__(x * self.gain, mask, cache)
+
+
+class Whispering(lfm2.Lfm2DecoderLayer):
+    """Gives the module an input that is not among its arguments."""
+
+    def __call__(self, x, mask=None, cache=None):
+        self.conv.gain = float(x.sum())
+        return super().__call__(x, mask, cache)
+
+
+def test_a_replay_takes_an_argument_as_it_was_at_the_call():
+    model = small("lfm2")
+    object.__setattr__(model.layers[0], "__class__", Overwriting)
+    wanted = fed(model, PROMPT[:7])[0].cache[0]
+    assert attach(model, target="ops").n_recurrent == 1
+    caches = fed(model, PROMPT[:9])
+    trim_prompt_cache(caches, 2)
+    assert distance(caches[0].cache[0], wanted) < 1e-5
+    detach(model)
+
+
+@pytest.mark.parametrize(("odd", "reason"), [(Counting, "two halves"), (Listening, "a replay")])
 def test_a_model_that_disagrees_keeps_its_own_state_and_the_report_says_why(odd, reason):
     model = small("lfm2")
     layer = model.layers[0]
-    object.__setattr__(layer.conv if odd is Counting else layer, "__class__", odd)
+    object.__setattr__(layer.conv, "__class__", odd)
+    if odd is Listening:
+        object.__setattr__(layer, "__class__", Whispering)
     wanted, report = greedy(model, PROMPT[:9], 3), attach(model, max_bytes="1MB", target="ops")
     assert (report.n_recurrent, report.kept) == (0, ("ArraysCache",)) and reason in str(report)
     caches, stored = fed(model, PROMPT[:8]), PromptCache()
@@ -244,7 +270,7 @@ def test_a_model_that_disagrees_keeps_its_own_state_and_the_report_says_why(odd,
     assert stored.fetch_nearest_cache("m", PROMPT[:9])[1] == PROMPT[8:9]
     assert greedy(model, PROMPT[:9], 3) == wanted
     detach(model)
-    assert type(layer.conv) in (Counting, lfm2.ShortConv)
+    assert type(layer.conv) is odd
 
 
 def test_the_stock_lru_cache_still_reuses_whole_entries_of_a_hybrid(attached):

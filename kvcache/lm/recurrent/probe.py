@@ -175,11 +175,15 @@ def _try(
     fed = tuple(fed for span in group.histories[0] for fed in span.fed)
     from_start = group.state._replace(histories=((group.histories[0][0]._replace(fed=fed),),))
     replayed = history.rewound(from_start, group.offsets, found.sites).arrays
+    # A short convolution's state holds only the last call's tokens, so an earlier one is tried too.
+    early = history.rewound(from_start, (len(_FIRST),), found.sites).arrays
     checks = {
         "its logits differ from those on its own cache": _gap(feed(fork, _SECOND), wanted),
         "two halves of a prompt differ from the whole": mx.stack(gaps).max(),
         "it goes on differently from a checkpoint": _gap(resumed, wanted),
-        "a replay differs from an uninterrupted run": _gap(replayed, group.arrays),
+        "a replay differs from an uninterrupted run": _gap(
+            [replayed, early], [group.arrays, first.arrays]
+        ),
     }
     mx.eval(checks)
     # Kernels for different lengths round differently, and a GPU may multiply float32 in 10 bits.
