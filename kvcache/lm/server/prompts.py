@@ -1,6 +1,7 @@
 """From a request's body to checked tokens. This runs in the request's own thread."""
 
 import argparse
+import json
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -56,6 +57,10 @@ class Reader:
             return self._read(job)
         except Refusal:
             raise
+        except json.JSONDecodeError as error:
+            raise Refusal(
+                f"A tool call's `arguments` must be JSON, not {error.doc!r:.60}: {error}."
+            ) from None
         except Exception as error:  # Templates and tokenizers raise whatever they like.
             raise Refusal(f"The prompt cannot be read: {type(error).__name__}: {error}") from None
 

@@ -43,6 +43,7 @@ def client(saved):
         ({"top_logprobs": True}, "top_logprobs"),
         ({"top_k": True, "temperature": 1}, "top_k"),
         ({"messages": [{"role": "user", "content": ["w1"]}]}, "`content`"),
+        ({"messages": [{**USER[0], "tool_calls": [{"function": {"arguments": "{"}}]}]}, "`argum"),
         ({"seed": -1}, "seed"),
         ({"stop": [3]}, "stop"),
         ({"stop": 3}, "stop"),
