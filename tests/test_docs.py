@@ -63,7 +63,7 @@ def test_the_example_that_generates():
     name = real_model.name()
     command = [sys.executable, ROOT / "examples/generate.py", "--model", name, "--max-tokens", "3"]
     printed = output_of([*command, "--window", "40", "--key-bits", "8"])
-    reply = "The sky" if name == DOCUMENTED else "The"
+    reply = "The sky" if name == DOCUMENTED else r"\n{4}The"
     assert re.search(rf"{reply}.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+", printed)
 
 

@@ -38,6 +38,19 @@ def tiny():
 
 
 @pytest.fixture
+def same_weights_on_every_mlx(monkeypatch):
+    """MLX 0.32.2 leaves a convolution's groups out of the scale of its first weights."""
+    stock_init = nn.Conv1d.__init__
+
+    def init(self, in_channels, *args, **kwargs):
+        stock_init(self, in_channels, *args, **kwargs)
+        self.weight *= self.groups**0.5
+
+    if nn.Conv1d(64, 64, 1, groups=64).weight.max() <= 64**-0.5:
+        monkeypatch.setattr(nn.Conv1d, "__init__", init)
+
+
+@pytest.fixture
 def expanding(monkeypatch):
     """Calls of more than four tokens expand the history, seven tokens at a time."""
     monkeypatch.setattr(replacement, "MOST_FUSED", 4)
@@ -203,10 +216,8 @@ def test_a_ragged_batch_goes_on_in_gemma_2s_own_code_after_detach(tiny):
     "saved", ["deepseek_v3", "deepseek_v3_8_bits", "kimi_linear", "gemma2", "stablelm"]
 )
 @pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}], ids=["contiguous", "paged"])
-def test_prompt_caches_of_the_first_release_go_on(tiny, saved, options):
+def test_prompt_caches_of_the_first_release_go_on(same_weights_on_every_mlx, tiny, saved, options):
     """Version 0.1.0 wrote these after PROMPT[:12], running each model's own attention."""
-    if saved == "kimi_linear" and nn.Conv1d(64, 64, 1, groups=64).weight.max() <= 64**-0.5:
-        pytest.skip("this MLX gives grouped convolutions other first weights than made the file")
     model = tiny(saved.removesuffix("_8_bits"))
     wanted = logits(model, fed(model, PROMPT[:12]), PROMPT[12:15])
     assert attach(model, **options).path == "fused"
