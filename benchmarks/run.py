@@ -1,6 +1,7 @@
 """Run the benchmarks, each suite in a process of its own, and write their rows to results.json."""
 
 import argparse
+import atexit
 import dataclasses
 import faulthandler
 import importlib
@@ -95,7 +96,10 @@ class _Part:
     def start(self, *flags: str) -> subprocess.Popen[bytes]:
         command = [sys.executable, __file__, "--only", self.name, "--in", self._folder.name, *flags]
         environment = os.environ | self._settings
-        self._process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE)
+        self._process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, start_new_session=True
+        )
+        atexit.register(self.stop)
         return self._process
 
     @property
@@ -104,8 +108,9 @@ class _Part:
         return running and not Path(self._folder.name, "ready").exists()
 
     def stop(self) -> None:
-        if self._process is not None:
-            self._process.terminate()
+        """With the servers that it started, which would go on using the GPU."""
+        if self._process is not None and self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGTERM)
             self._process.wait()
 
     def run(self, limit: float) -> dict[str, Any]:
