@@ -95,10 +95,7 @@ def _attend(
 def scores_of(
     queries: mx.array, keys: mx.array, values: mx.array, mask: mx.array | None, scoring: Scoring
 ) -> mx.array:
-    """[rows, query heads, queries, keys], rounded as stock attention does where it is not fused.
-
-    The query heads of a group are stacked as extra queries, so the keys are read once, in place.
-    """
+    """[rows, query heads, queries, keys], rounded as stock attention does where it is not fused."""
     stacked = (queries * scoring.scale).reshape(*keys.shape[:2], -1, queries.shape[3])
     if scoring.latent and stacked.shape[2] > stacked.shape[3]:
         # With so many queries a copy of the tokens is smaller than a second pass over the scores.
@@ -107,7 +104,7 @@ def scores_of(
         content, position = mx.split(stacked, [keys.shape[3]], axis=-1)
         scores = mx.addmm(position @ values.swapaxes(2, 3), content, keys.swapaxes(2, 3))
     else:
-        scores = stacked @ keys.swapaxes(2, 3)
+        scores = _product(stacked, keys.swapaxes(2, 3), queries.shape[2])
     scores = scores.reshape(*queries.shape[:3], -1)
     if scoring.softcap is not None:
         scores = mx.tanh(scores.astype(mx.float32) / scoring.softcap) * scoring.softcap
@@ -117,4 +114,15 @@ def scores_of(
 def weighted(weights: mx.array, keys: mx.array, values: mx.array, scoring: Scoring) -> mx.array:
     """The result of attention, from weights in the shape of its scores."""
     stacked = weights.astype(keys.dtype).reshape(*keys.shape[:2], -1, keys.shape[2])
-    return (stacked @ (keys if scoring.latent else values)).reshape(*weights.shape[:3], -1)
+    out = stacked @ keys if scoring.latent else _product(stacked, values, weights.shape[2])
+    return out.reshape(*weights.shape[:3], -1)
+
+
+def _product(stacked: mx.array, history: mx.array, n_queries: int) -> mx.array:
+    """A group's query heads are stacked as extra queries, so the history is read once, in place.
+
+    But a matrix of a few rows leaves most of a GPU idle, where one vector for each head does not.
+    """
+    if n_queries > 1:
+        return stacked @ history
+    return mx.expand_dims(stacked, 3) @ mx.expand_dims(history, 2)
