@@ -145,6 +145,12 @@ def clean() -> None:
     gc.collect()
     mx.synchronize()
     mx.clear_cache()
+    mx.synchronize()  # Only now does CUDA hand the memory to other processes.
+
+
+def unclaimed_memory() -> int:
+    """MLX assumes that it has the whole device, of which other processes may hold a part."""
+    return int(0.9 * (mx.device_info().get("free_memory") or memory_budget() / 0.6))
 
 
 @cache

@@ -73,6 +73,7 @@ def _run_suite(name: str, folder: Path, warm: bool) -> None:
     (folder / "ready").touch()
     if not sys.stdin.readline():  # Its turn has come, unless the runner has gone.
         return
+    mx.set_memory_limit(harness.unclaimed_memory())
     for row in suite.run():
         found["rows"].append(dataclasses.asdict(row))
         (folder / "rows.json").write_text(json.dumps(found))

@@ -85,8 +85,8 @@ def _prefill(models: tuple[Any, Any], n_tokens: int, name: str, **more: Any) -> 
     return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 0.95, **more)
 
 
-def _first_token_ms(model: Any, stored: Any, prompts: Iterator[list[int]]) -> float:
-    prompt, start = next(prompts), time.perf_counter()
+def _first_token_ms(model: Any, stored: Any, prompt: list[int]) -> float:
+    start = time.perf_counter()
     caches, rest = stored.fetch_nearest_cache("model", prompt)
     caches = caches or make_prompt_cache(model)
     tokens = generate_step(mx.array(rest), model, prompt_cache=caches, max_tokens=2)
@@ -97,17 +97,19 @@ def _first_token_ms(model: Any, stored: Any, prompts: Iterator[list[int]]) -> fl
 
 
 def _after_an_edit(models: tuple[Any, Any]) -> Result:
-    """Each round changes the prompt from an earlier token on, so that no branch is known yet."""
+    """Each round has a new prompt, so that no branch is known yet.
 
-    def prompts() -> Iterator[list[int]]:
-        for n in itertools.count():
-            kept = _LONG - _EDIT - 20 * n
-            yield [i % 100 for i in range(kept)] + [100 + n] * (_LONG - kept)
+    All rounds have the same lengths, since on CUDA stock attention is compiled for each new one.
+    """
+    first_tokens = itertools.count(100)
+
+    def edited(model: Any, stored: Any) -> float:
+        prompt = [next(first_tokens), *(i % 100 for i in range(1, _LONG))]
+        _first_token_ms(model, stored, prompt)
+        return _first_token_ms(model, stored, prompt[:-_EDIT] + [100] * _EDIT)
 
     stores = kvcache.lm.PromptCache(), LRUPromptCache(max_size=1)
-    sides = [
-        partial(_first_token_ms, *pair, prompts()) for pair in zip(models, stores, strict=True)
-    ]
+    sides = [partial(edited, *pair) for pair in zip(models, stores, strict=True)]
     name = f"Hybrid first token after an edit, recurrence as one product, {size_name(_LONG)}"
     return Result(name, *in_turns(*sides, rounds=5), "ms")
 

@@ -1,6 +1,6 @@
 """Eight agents on one 16K system prompt take three turns each, over HTTP, beside mlx_lm.server.
 
-Both servers run with their defaults, on random weights of Llama 3.2 3B's shape. The text is
+Both servers run with their default flags, on random weights of Llama 3.2 3B's shape. The text is
 Python's standard library, and the tokenizer a byte-level BPE trained on it: nothing is downloaded.
 """
 
@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mlx.core as mx
-from harness import WARMING, K, Result, repeats, sized
+from harness import WARMING, K, Result, repeats, sized, unclaimed_memory
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -48,7 +48,12 @@ TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
-COMMANDS = (["-m", "kvcache", "serve"], ["-m", "mlx_lm", "server"])
+# Each with its share of the memory. mlx-lm holds a copy of the system prompt for each agent.
+COMMANDS = {"kvcache serve": 0.25, "mlx_lm server": 0.75}
+_LIMITED = (
+    "import runpy, sys, mlx.core as mx; mx.set_memory_limit(int(sys.argv.pop(1))); "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 HOST = "127.0.0.1"
 
 
@@ -94,7 +99,7 @@ def save_model(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 @contextlib.contextmanager
-def started(command: list[str], folder: Path) -> Iterator[int]:
+def started(name: str, folder: Path) -> Iterator[int]:
     """It loads the model when a request names it, so it can start before the model is saved."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
@@ -103,12 +108,13 @@ def started(command: list[str], folder: Path) -> Iterator[int]:
     with open(folder / f"{port}.log", "w+") as log:
         path = os.pathsep.join([str(Path(kvcache.__file__).parents[1]), *sys.path[1:]])
         offline = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": path}
-        command = [sys.executable, *command, *flags]
+        limit = str(int(COMMANDS[name] * unclaimed_memory()))
+        command = [sys.executable, "-c", _LIMITED, limit, *name.split(), *flags]
         process = subprocess.Popen(command, stderr=log, env=offline, cwd=folder)
         try:
             yield port
         except Exception as error:
-            error.add_note(f"{command} logged: {Path(log.name).read_text()[-2000:]}")
+            error.add_note(f"{name} logged: {Path(log.name).read_text()[-2000:]}")
             raise
         finally:
             process.kill()
@@ -172,7 +178,7 @@ def figures(port: int, system: str, messages: list[list[str]]) -> tuple[float, f
 
 def run() -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(started(command, Path(folder))) for command in COMMANDS]
+        ports = [stack.enter_context(started(name, Path(folder))) for name in COMMANDS]
         texts = Texts()
         save_model(Path(folder), texts.tokenizer)
         system = texts.take(SYSTEM)
