@@ -33,8 +33,10 @@ def _as_words(records: mx.array) -> mx.array:
 
 def _appends_apart(spec: LayerSpec, n_tokens: int) -> bool:
     """In one launch, every column encodes the new tokens for itself, which takes registers too."""
-    wide = any(side.bits and side.dim > _WIDEST_ENCODED[side.bits] for side in spec.format.sides)
-    return wide or n_tokens > _SHORT_QUERIES
+    for side in spec.format.sides:
+        if side.bits and side.dim > _WIDEST_ENCODED[side.bits]:
+            return True
+    return n_tokens > _SHORT_QUERIES
 
 
 class KernelTarget(Target):

@@ -24,8 +24,9 @@ class Tuning:
     """A bound on those calls' queries x heads x history, which the kernel's time follows."""
 
 
-# Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/kernels.md.
-CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024)
+# Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/kernels.md. Stock
+# attention there does not split the history, so gathering wins only from about 170 queries.
+CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024, most_queries=128)
 
 # Unmeasured. A row of 1,024 tokens on 8 KV heads makes 128 threadgroups, a few for each core of
 # the largest chips. MLX's vector attention takes 32 to 1,024 threadgroups per KV head on long rows.
