@@ -30,6 +30,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 import kvcache.lm
 
 _LENGTH = sized(64 * K, 128)
+_SHORT = sized(256, 64)  # Where stock takes as long on so few tokens, the host is the limit.
 _ROOM = sized(200, 32)  # Decoding starts this far below the length, and stays below it.
 _SMALL = {
     "hidden_size": sized(1024, 64),
@@ -118,11 +119,13 @@ def _held_bytes(tokens: dict[int, tuple[int, mx.array, mx.array]], more: int = 0
     return sum(min(n + more, _LENGTH) * (k.nbytes + v.nbytes) for n, k, v in tokens.values())
 
 
-def decoder(model: Any, tokens: dict[int, tuple[int, mx.array, mx.array]]) -> Callable[[], Any]:
+def decoder(
+    model: Any, tokens: dict[int, tuple[int, mx.array, mx.array]], length: int = _LENGTH
+) -> Callable[[], Any]:
     """On a cache filled with noise, which is quicker than a real prefill."""
     caches, noise = make_prompt_cache(model), {}
     for i, (_, *token) in tokens.items():
-        shapes = [(*x.shape[:2], _LENGTH - _ROOM, x.shape[3]) for x in token]
+        shapes = [(*x.shape[:2], length - _ROOM, x.shape[3]) for x in token]
         for shape in set(shapes) - noise.keys():
             noise[shape] = mx.random.normal(shape, mx.bfloat16)
         if isinstance(caches[i], KVCache | RotatingKVCache):
@@ -148,12 +151,13 @@ def _family(
         model = build(model_type, n_layers, settings, weights)
         kvcache.lm.attach(model, **options)
         decoders.append(decoder(model, tokens))
-    decoders.append(decoder(stock, tokens))
-    *ours, peer = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=7)
+    decoders += [decoder(stock, tokens), decoder(stock, tokens, _SHORT)]
+    *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=7)
     on_cuda = mx.cuda.is_available()  # Stock attention there is slow at several of these shapes.
     for way, own in zip(ways, ours, strict=True):
         target = 0.9 if "ops" in way else _LEAST_RATIO.get(model_type, 1)
         details = {"family": name, "way": way.removeprefix(", "), "layers": n_layers}
+        details["peer_short_ms"] = short
         details["floor_ms"] = _held_bytes(tokens) / copy_bandwidth() * 1e3
         yield Result(f"{name}{way}", own, peer, "ms", target, details=details, cuda_only=on_cuda)
 
