@@ -1,5 +1,6 @@
 """Attention over gathered keys and values, for the calls that the fused kernel does not cover."""
 
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -107,8 +108,14 @@ def scores_of(
         scores = _product(stacked, keys.swapaxes(2, 3), queries.shape[2])
     scores = scores.reshape(*queries.shape[:3], -1)
     if scoring.softcap is not None:
-        scores = mx.tanh(scores.astype(mx.float32) / scoring.softcap) * scoring.softcap
+        scores = _capped(scores, scoring.softcap)
     return scores if mask is None else mx.where(mask, scores, mx.finfo(scores.dtype).min)
+
+
+@partial(mx.compile, shapeless=True)
+def _capped(scores: mx.array, softcap: float) -> mx.array:
+    """Compiled, so that it passes over the scores once."""
+    return mx.tanh(scores.astype(mx.float32) / softcap) * softcap
 
 
 def weighted(weights: mx.array, keys: mx.array, values: mx.array, scoring: Scoring) -> mx.array:

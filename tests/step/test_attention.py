@@ -18,6 +18,7 @@ from support import (
     to_mlx,
 )
 
+import kvcache.targets
 from kvcache import RollbackError
 
 SHAPES = [
@@ -54,6 +55,15 @@ def test_long_calls_on_the_fused_kernel(make, long_calls_fused, window, keep):
     for n, lengths in ((19, None), (64, [64, 9]), (20, None), (21, None), (41, [0, 41]), (9, None)):
         pair.check(n, lengths)
     pair.check(17, append=False)
+    assert_holds(pair.cache, pair.reference)
+
+
+def test_each_targets_own_longest_fused_call(kernels):
+    pair = Pair(new_cache, n_rows=2, capacity=600)
+    longest = kvcache.targets._targets[pair.cache.target].tuning.most_queries
+    pair.append(200, [200, 30])
+    for n, lengths in ((longest, [longest, 6]), (longest - 31, None)):
+        pair.check(n, lengths)
     assert_holds(pair.cache, pair.reference)
 
 
