@@ -28,7 +28,8 @@ TABLES = {
         ("shapes", "FlashAttention"),
         ("prefill", r"2,048.*\d$|force_fused|pieces$"),
         ("model", r"step|prefill, \d+K|edit"),
-        ("hybrid", "step|edit"),
+        ("hybrid", "step|edit|prefill"),
+        ("first_use", "second"),
         ("disk", r"Restore \w+$|against prefill|Decode|Identity"),
         ("server", "HTTP"),
     ],
@@ -83,7 +84,8 @@ def main() -> None:
     KEPT.write_text(json.dumps(results, indent=1) + "\n")
 
     rows = {name: [Result(**row) for row in suite["rows"]] for name, suite in results.items()}
-    missed = [row for own in rows.values() for row in own if row.verdict == "MISSED"]
+    listed = (own for name, own in rows.items() if name != "families")  # Its plot has every row.
+    missed = [row for own in listed for row in own if row.verdict == "MISSED"]
     texts = {"hardware": _hardware(results), "missed": _table(missed) if missed else "None."}
     for name, wanted in TABLES.items():
         picked = [r for suite, key in wanted for r in rows.get(suite, []) if re.search(key, r.name)]
