@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 
 import mlx.core as mx
@@ -75,6 +76,24 @@ def _note_if_run(x: mx.array) -> mx.array:
     return x
 
 
+class _Farewell:
+    """Kept in a thread's locals, to free what MLX holds for the thread before join() returns.
+
+    MLX would free its compiled functions a moment later, and abort a process that is then exiting.
+    """
+
+    def __init__(self) -> None:
+        thread = threading.current_thread()
+        # A thread that Python did not start may lose its locals and go on using its streams.
+        foreign = isinstance(thread, threading._DummyThread)
+        lasting = foreign or thread.native_id == threading.main_thread().native_id
+        self._owner = None if lasting else threading.get_ident()
+
+    def __del__(self, running: Callable[[], int] = threading.get_ident) -> None:
+        if self._owner == running():  # Not so for a daemon at exit, or after a fork.
+            mx.clear_streams()
+
+
 def refuse_transforms() -> None:
     """Raise inside mx.compile, mx.vmap and mx.grad, which would freeze or drop the writes.
 
@@ -87,6 +106,8 @@ def refuse_transforms() -> None:
     _note_if_run(_stale_tracer())
     if not _ran.flag:
         return
+    if not hasattr(_ran, "farewell"):  # A thread's first call always comes here.
+        _ran.farewell = _Farewell()
     try:
         mx.async_eval(_stale_tracer())
     except RuntimeError:

@@ -251,3 +251,15 @@ def test_repr_and_pickle():
     )
     with pytest.raises(TypeError, match=r"save\(\)"):
         pickle.dumps(cache)
+
+
+def test_a_thread_lets_go_of_mlx_before_it_is_joined(monkeypatch):
+    cache, cleared, clear = feed(new_cache(target="ops"), [1]), [], mx.clear_streams
+    monkeypatch.setattr(
+        mx, "clear_streams", lambda: (cleared.append(threading.get_ident()), clear())
+    )
+    thread = threading.Thread(target=feed, args=(cache, [2]))
+    thread.start()
+    thread.join()
+    assert cleared.count(thread.ident) == 1 and threading.get_ident() not in cleared
+    assert held(feed(cache, [3])) == [1, 2, 3]
