@@ -32,6 +32,10 @@ _WATCH_SECONDS = 0.05
 _DRAIN_SECONDS = 5
 _FRESH_SECONDS = 0.25  # A reply ends a moment before its pages are given back.
 
+# OpenAI's clients send null for these to mean the default, which mlx-lm refuses.
+_NULLABLE = {"max_tokens", "temperature", "top_p", "stream", "logprobs", "top_logprobs"}
+_NULLABLE |= {"presence_penalty", "frequency_penalty"}
+
 
 class _Escape(BaseException):
     """Takes an error past mlx-lm's handler, which would make a 404 of any."""
@@ -143,6 +147,16 @@ class Handler(APIHandler):
         """Whether the headers of a stream are out, so that an error has to be an event."""
         self.outcome = "refused"
         super().__init__(self._generator, *args, system_fingerprint=owner.fingerprint)
+
+    @property
+    def body(self) -> Any:
+        return self._body
+
+    @body.setter
+    def body(self, body: Any) -> None:
+        if isinstance(body, dict):
+            body = {k: v for k, v in body.items() if v is not None or k not in _NULLABLE}
+        self._body = body
 
     def handle(self) -> None:
         with contextlib.suppress(ConnectionError, TimeoutError):

@@ -90,6 +90,12 @@ def test_an_odd_body_is_answered_beside_another(client, saved, check, more):
     check(saved(), tokens(6), finish(plain))
 
 
+def test_null_means_the_default(client, saved, check):
+    names = "temperature top_p stream logprobs top_logprobs presence_penalty frequency_penalty"
+    check(saved(), tokens(5), client.ask(tokens(5), 4, **dict.fromkeys(names.split())), 4)
+    assert client.ask(tokens(5), None).status == 200
+
+
 def test_an_unknown_model_is_a_404_and_unloads_nothing(client, saved, tmp_path):
     loads = client.metrics()["model_loads_total"]
     for names in ({"model": str(tmp_path)}, {"model": "\0"}, {"draft_model": str(tmp_path)}):
