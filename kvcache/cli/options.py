@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from ..spec.arguments import TARGETS, byte_size, integer
+from ..spec.arguments import TARGETS, byte_size
 
 
 def size(text: str) -> int:
@@ -20,12 +20,11 @@ def count(text: str, least: int = 1) -> int:
     match = re.fullmatch(r"(-?\d+|\d{1,3}(?:[,_]\d{3})+)\s*(k?)", text.strip().lower())
     if match is None:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is no whole number. Write it like 32768 or 32k."
+            f"{text!r} is no whole number. Write it like 40, 32768 or 32k."
         )
-    try:
-        return integer("value", int(match[1].replace(",", "")) * (1024 if match[2] else 1), least)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    if (number := int(match[1].replace(",", "")) * (1024 if match[2] else 1)) < least:
+        raise argparse.ArgumentTypeError(f"it must be at least {least}, not {number:,}.")
+    return number
 
 
 def count_or_zero(text: str) -> int:
