@@ -36,6 +36,8 @@ def finite(name: str, value: Any) -> float:
         number = float(value)
     except (TypeError, ValueError):
         raise TypeError(f"`{name}` must be a number, not {value!r}.") from None
+    except OverflowError:
+        number = math.inf
     if not math.isfinite(number) or abs(number) > 3e38:
         raise ValueError(f"`{name}` must be finite in float32, not {number}.")
     return number

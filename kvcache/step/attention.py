@@ -1,6 +1,5 @@
 """Attention over gathered keys and values, for the calls that the fused kernel does not cover."""
 
-from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -108,14 +107,17 @@ def scores_of(
         scores = _product(stacked, keys.swapaxes(2, 3), queries.shape[2])
     scores = scores.reshape(*queries.shape[:3], -1)
     if scoring.softcap is not None:
-        scores = _capped(scores, scoring.softcap)
+        capped = _capped if mx.default_device() == mx.cpu else _capped_at_once
+        scores = capped(scores, mx.array(scoring.softcap, mx.float32))
     return scores if mask is None else mx.where(mask, scores, mx.finfo(scores.dtype).min)
 
 
-@partial(mx.compile, shapeless=True)
-def _capped(scores: mx.array, softcap: float) -> mx.array:
-    """Compiled, so that it passes over the scores once."""
+def _capped(scores: mx.array, softcap: mx.array) -> mx.array:
     return mx.tanh(scores.astype(mx.float32) / softcap) * softcap
+
+
+# One pass over the scores. On a CPU it would need a C++ compiler.
+_capped_at_once = mx.compile(_capped, shapeless=True)
 
 
 def weighted(weights: mx.array, keys: mx.array, values: mx.array, scoring: Scoring) -> mx.array:

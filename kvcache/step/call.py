@@ -92,6 +92,8 @@ class Call:
 
 
 def _scoring(dim: int, scale: Any, softcap: Any, latent: bool) -> Scoring:
-    if softcap is not None and (softcap := finite("softcap", softcap)) <= 0:
-        raise ValueError(f"`softcap` must be above 0, or None for no cap, not {softcap}.")
+    if softcap is not None and (softcap := finite("softcap", softcap)) < 2.0**-126:
+        raise ValueError(
+            f"`softcap` must be above 0 in float32, or None for no cap, not {softcap}."
+        )
     return Scoring(dim**-0.5 if scale is None else finite("scale", scale), softcap, bool(latent))

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..errors import CacheOverflowError, StepError
-from ..spec.arguments import index, plain
+from ..spec.arguments import finite, index, plain
 from ..spec.device import refuse_transforms
 from ..spec.positions import Ledger
 from ..storage.store import Store
@@ -56,11 +56,17 @@ class Planner:
                 f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
                 "Give every layer its tokens once per step, or drop the step with trim(0)."
             )
+        # Arrays can be changed in place, and would still equal the signature that holds them.
+        if scale is not None and type(scale) is not float:
+            scale = finite("scale", scale)
+        if softcap is not None and type(softcap) is not float:
+            softcap = finite("softcap", softcap)
         kind = self._kind_of[layer]
         call, step = self._calls.get(kind), self._steps.get(kind)
         try:
             signature: Any = (
-                None if queries is None else (queries.shape, queries.dtype, scale, softcap, latent),
+                None if queries is None else (queries.shape, queries.dtype),
+                (scale, softcap, bool(latent)),
                 None if keys is None else (keys.shape, keys.dtype, values.shape, values.dtype),
                 values is None,
                 None if lengths is None else plain(lengths),

@@ -63,6 +63,8 @@ def test_construction(options, error, message):
         (lambda c: c.attend(0, X[:, :, :1], X, X), ValueError, "`queries` has shape"),
         (lambda c: c.attend(0, X, X, X, scale=float("nan")), ValueError, "`scale` must be finite"),
         (lambda c: c.attend(0, X, X, X, softcap=0), ValueError, "`softcap` must be above 0"),
+        (lambda c: c.attend(0, X, X, X, softcap=1e-46), ValueError, "above 0 in float32"),
+        (lambda c: c.attend(0, X, X, X, scale=10**400), ValueError, "`scale` must be finite"),
         (lambda c: c.attend(0, X, X, X, sinks=mx.zeros((3,))), ValueError, "`sinks` has shape"),
         (lambda c: c.read(0, row=1), IndexError, "no row 1"),
         (lambda c: c.trim(-1), ValueError, "at least 0"),

@@ -20,6 +20,7 @@ from support import (
 
 import kvcache.targets
 from kvcache import RollbackError
+from kvcache.step.attention import _capped_at_once
 
 SHAPES = [
     ((64, 64), (6, 2), BF16),
@@ -100,6 +101,27 @@ def test_softcap_sinks_and_scale(target, many_splits, window, softcap, with_sink
     sinks = np.array([3, -2, 0, 50], F32) if with_sinks else None
     for n, lengths in ((2, [2, 1]), (150, None), (1, None), (5, [0, 5])):
         pair.check(n, lengths, softcap=softcap, sinks=sinks, scale=0.7)
+
+
+def test_the_compiled_cap_serves_every_length_and_value():
+    for n, cap in ((5, 50.0), (9, 1.5)):
+        scores = mx.linspace(-80, 80, n).reshape(1, 1, 1, n).astype(mx.bfloat16)
+        wanted = np.tanh(np.array(scores.astype(mx.float32)) / cap) * cap
+        assert error(_capped_at_once(scores, mx.array(cap)), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["scale", "softcap"])
+@pytest.mark.parametrize("array", [mx.array, np.array])
+def test_a_scoring_array_that_changes_in_place_is_read_again(name, array):
+    pair, value = Pair(new_cache, dtype=F32, target="ops"), array(2.0)
+    pair.append(9)
+    attend = partial(pair.cache.attend, 0, mx.random.normal((1, 4, 1, 16), key=mx.random.key(0)))
+    attend(**{name: value})
+    value *= 0.125
+    assert mx.array_equal(attend(**{name: value}), attend(**{name: 0.25}))
+    attend(**{name: 1.0})
+    with pytest.raises(TypeError, match="must be a number"):
+        attend(**{name: True})
 
 
 @pytest.mark.parametrize("window", [None, 10])
