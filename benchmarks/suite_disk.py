@@ -123,7 +123,7 @@ def decoding(folder: str, model: Any) -> Result:
         return took
 
     ours, alone = in_turns(
-        while_writing, lambda: decoding_ms(lambda: next(steps), n_steps), rounds=4
+        while_writing, lambda: decoding_ms(lambda: next(steps), n_steps), rounds=15
     )
     pool.close()
     detach(model)

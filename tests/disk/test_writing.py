@@ -51,6 +51,25 @@ def test_only_the_whole_spans_of_a_prompt_are_written_at_once(tmp_path):
     assert last.n_bytes == (703 - 688) * 256  # From the start of the part-filled block.
 
 
+def test_the_writer_rests_for_having_held_the_pool(tmp_path, monkeypatch):
+    copy, copied_at = backlog.Backlog.copy, []
+
+    def slow_copy(*arguments):
+        time.sleep(0.02)  # Waiting for the device takes no processor time.
+        copied_at.append(time.monotonic())
+        return copy(*arguments)
+
+    monkeypatch.setattr(backlog.Backlog, "copy", slow_copy)
+    with new_pool(tmp_path) as pool:
+        live, _ = pool.open()
+        for seed in (1, 2):
+            turn(pool, text(seed, 300))
+        settle(pool)
+        assert copied_at[1] - copied_at[0] >= 40 * 0.02
+        assert pool.flush() and after_restart(tmp_path, text(2, 300)) == 300
+        del live
+
+
 def test_quick_turns_write_no_state_until_the_conversation_is_idle(tmp_path, monkeypatch):
     with new_pool(tmp_path, "recurrent") as pool:
         for n in range(30, 200, 30):

@@ -22,7 +22,8 @@ from .search import Held, Survey
 
 Chore = Callable[[], object]
 _PAUSE = 40
-"""While caches are live, the thread rests so many times as long as it kept Python busy."""
+"""While caches are live, the thread rests so many times as long as it held Python or the pool."""
+_LONGEST_REST = 5.0
 _WORTHWHILE = 3
 """What waits for idleness is written anyway once that makes so many times its size reusable."""
 _REPEAT_AFTER = 300.0
@@ -217,13 +218,14 @@ class Writer:
             job.kept.update(found)
         if first is not None:
             with self._pool.lock, self._pool.changing():
-                first = task.first if task.copy else first
+                first, locked = task.first if task.copy else first, time.monotonic()
                 copy = task.copy or self.backlog.copy(job, task, first)
+            held = time.monotonic() - locked
             if copy is None:
                 job.whole = False
             else:
                 parts = copy.views(copy.finished(self._pool.arenas.target))
-                busy = time.thread_time() - began
+                busy = max(time.thread_time() - began, held)
                 piece = job.trail.piece(
                     task.kind, first, task.stop, copies.specs_to_json(task.arrays)
                 )
@@ -235,7 +237,7 @@ class Writer:
                     )
                     return self._give_up(job)
                 self.written_bytes += size
-                self._rest_until = time.monotonic() + min(_PAUSE * busy, 2.0)
+                self._rest_until = time.monotonic() + min(_PAUSE * busy, _LONGEST_REST)
         with self._pool.lock:
             job.tasks.pop(task, None)
 
