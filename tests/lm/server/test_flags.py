@@ -136,6 +136,8 @@ def test_two_ranks_serve_one_sharded_model(saved, check, tmp_path):
         hosts = [[f"{HOST}:{listener.getsockname()[1]}"] for listener in (a, b)]
     (tmp_path / "hosts.json").write_text(json.dumps(hosts))
     first, second = ({"MLX_HOSTFILE": str(tmp_path / "hosts.json"), "MLX_RANK": r} for r in "01")
+    # Ranks compile the same functions at the same moment, and MLX does not lock its files.
+    first["TMPDIR"] = str(tmp_path)
     flags, prompts = ["--model", str(saved()), "--max-bytes", "80KiB"], [tokens(30), tokens(9, 1)]
     command = [sys.executable, "-m", "kvcache", "serve", *flags]
     other = subprocess.Popen(command, cwd=ROOT, env=os.environ | second | {"HF_HUB_OFFLINE": "1"})
