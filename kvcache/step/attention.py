@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from ..spec.retention import Retention
 from ..targets.base import Scoring, Seen
+from ..targets.plan import Plan
 
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
 _MOST_SCORES = 2**24  # per query head, that are spelled out at a time
@@ -61,6 +62,13 @@ def causal_attention(
     spoilt = mx.cummax(seen.spoils_below, axis=2)[:, :, start:] > shared[start, n_keys]
     grouped = mx.unflatten(out, 1, (seen.keys.shape[1], -1))
     return mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
+
+
+def without_gaps(seen: Seen, plan: Plan, scoring: Scoring) -> Seen:
+    """From a pool, `ops` gives views into whole records. _product() would copy them per head."""
+    if plan.table is None or scoring.is_stock or scoring.latent:
+        return seen
+    return seen._replace(keys=mx.contiguous(seen.keys), values=mx.contiguous(seen.values))
 
 
 def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> mx.array:

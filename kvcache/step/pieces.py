@@ -14,9 +14,9 @@ import mlx.core as mx
 
 from ..spec.device import largest_buffer
 from ..spec.layout import LayerSpec
-from ..targets.base import Region, Scoring, Target
+from ..targets.base import Region, Scoring, Seen, Target
 from ..targets.plan import Plan, RowPlan
-from .attention import causal_attention, scores_of, weighted
+from .attention import causal_attention, scores_of, weighted, without_gaps
 
 _TILE = 64  # Tokens are cut at multiples of this, since ragged matrix products are slower.
 _ADVANCE = 1  # Pieces that may be running while the next is built.
@@ -120,6 +120,9 @@ class Pieces:
             self._parts[key] = Plan(_with_heads(plan.spec, n_heads), rows, table, plan.piece_tokens)
         return self._parts[key]
 
+    def _gather(self, region: Region, part: Plan) -> Seen:
+        return without_gaps(self._target.gather(region, part), part, self._scoring)
+
     def _pace(self, result: mx.array) -> mx.array:
         """Left to itself, MLX could gather every piece before it attends to the first."""
         mx.async_eval(result)
@@ -138,7 +141,7 @@ class Pieces:
         sinks: mx.array | None,
     ) -> mx.array:
         part = self._part(row, head, n_heads, 0, row.start + row.count)
-        seen, retention = self._target.gather(region, part), part.spec.retention
+        seen, retention = self._gather(region, part), part.spec.retention
         return self._pace(
             causal_attention(queries, seen, retention, self._scoring, sinks, self._shared)
         )
@@ -155,7 +158,7 @@ class Pieces:
         out = mx.array(0.0)
         log_total = mx.array(-mx.inf) if sinks is None else sinks.astype(mx.float32)[:, None, None]
         for first, stop in pairwise(cuts):
-            keys, values, _ = self._target.gather(region, self._part(row, head, 1, first, stop))
+            keys, values, _ = self._gather(region, self._part(row, head, 1, first, stop))
             mask = None
             if stop > row.start + 1:
                 mask = mx.arange(first, stop) <= mx.arange(row.start, end)[:, None]

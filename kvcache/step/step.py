@@ -12,7 +12,7 @@ from ..spec.positions import Progress
 from ..storage.store import Store
 from ..targets.base import Region, Seen
 from ..targets.plan import Plan
-from .attention import causal_attention
+from .attention import causal_attention, without_gaps
 from .call import Call
 from .pieces import Pieces
 
@@ -175,6 +175,7 @@ class Step:
         for rows, seen in self.extend(region, keys, values, own_use=True):
             count = self.counts[rows.start]
             some = self._part(queries, rows, count)
+            seen = without_gaps(seen, self._read_plan, self.scoring)
             block = causal_attention(
                 some, seen, self.spec.retention, self.scoring, sinks, self._shared
             )

@@ -103,6 +103,18 @@ def test_softcap_sinks_and_scale(target, many_splits, window, softcap, with_sink
         pair.check(n, lengths, softcap=softcap, sinks=sinks, scale=0.7)
 
 
+def test_a_capped_step_on_a_pool_does_not_copy_the_history_for_each_head():
+    pool = kvcache.Pool(n_layers=1, n_kv_heads=1, head_dim=64, max_bytes="2MB", target="ops")
+    cache, tokens = pool.open()[0], mx.ones((1, 1, 4096, 64), mx.bfloat16)
+    cache.append(0, tokens, tokens)
+    mx.eval(cache.state)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(cache.attend(0, mx.ones((1, 32, 1, 64), mx.bfloat16), softcap=30.0))
+    assert mx.get_peak_memory() - before < 16 * tokens.nbytes
+
+
 def test_the_compiled_cap_serves_every_length_and_value():
     for n, cap in ((5, 50.0), (9, 1.5)):
         scores = mx.linspace(-80, 80, n).reshape(1, 1, 1, n).astype(mx.bfloat16)
