@@ -92,7 +92,7 @@ class Call:
 
 
 def _scoring(dim: int, scale: Any, softcap: Any, latent: bool) -> Scoring:
-    if softcap is not None and (softcap := finite("softcap", softcap)) < 2.0**-126:
+    if softcap is not None and (softcap := finite("softcap", softcap)) < 2.0**-149:
         raise ValueError(
             f"`softcap` must be above 0 in float32, or None for no cap, not {softcap}."
         )
