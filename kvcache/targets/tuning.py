@@ -25,7 +25,7 @@ class Tuning:
 
 
 # Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/kernels.md. Stock
-# attention there does not split the history, so gathering wins only from about 170 queries.
+# attention there does not split the history, so by estimate gathering wins from 170 queries.
 CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024, most_queries=128)
 
 # Unmeasured. A row of 1,024 tokens on 8 KV heads makes 128 threadgroups, a few for each core of
