@@ -23,6 +23,7 @@ _LEAST_GROWTH = 1.25
 _MOST_EXTRA = 0.1
 _SMALLEST = 2**20  # A growing pool starts at about this many bytes.
 _ALIGNMENT = 16  # of each array in a checkpoint
+_LONGEST_RUN = 16  # pages. A launch gives every run as many threads as its longest needs.
 
 
 def _aligned(n_bytes: int) -> int:
@@ -32,6 +33,18 @@ def _aligned(n_bytes: int) -> int:
 def packed_bytes(sizes: Iterable[int]) -> int:
     """What arrays of these sizes take, one after the other in a checkpoint."""
     return sum(map(_aligned, sizes))
+
+
+def _runs(moves: Iterable[tuple[int, int]]) -> list[tuple[Run, Run]]:
+    """Moves of single pages, joined where both pages follow those of the move before."""
+    joined: list[list[int]] = []
+    for old, new in moves:
+        first, to, length = joined[-1] if joined else (0, 0, _LONGEST_RUN)
+        if length < _LONGEST_RUN and (old, new) == (first + length, to + length):
+            joined[-1][2] += 1
+        else:
+            joined.append([old, new, 1])
+    return [(Run(0, first, n, 1), Run(0, to, n, 1)) for first, to, n in joined]
 
 
 class Arenas:
@@ -143,14 +156,18 @@ class Arenas:
         mx.clear_cache()  # MLX would keep the old buffer for a request of its size.
 
     def _transfer(
-        self, source: Allocation, target: Allocation, moves: Sequence[tuple[int, int]]
+        self,
+        sources: Iterable[Allocation],
+        targets: Iterable[Allocation],
+        moves: Iterable[tuple[int, int]],
     ) -> None:
-        runs = [(Run(0, old, 1, 1), Run(0, new, 1, 1)) for old, new in moves]
-        self.target.transfer(source, target, runs, 1, self.page_format)
+        """Make the same moves of pages from each source to its target."""
+        if runs := _runs(moves):
+            for source, target in zip(sources, targets, strict=True):
+                self.target.transfer(source, target, runs, 1, self.page_format)
 
     def copy_pages(self, moves: Sequence[tuple[int, int]]) -> None:
-        for allocation in self.allocations if moves else ():
-            self._transfer(allocation, allocation, moves)
+        self._transfer(self.allocations, self.allocations, moves)
 
     def pages_for(self, arrays: Sequence[mx.array]) -> int:
         return max(-(-packed_bytes(x.nbytes for x in arrays) // self.geometry.page_bytes), 1)
@@ -160,7 +177,8 @@ class Arenas:
         for array in arrays:
             if array.size:
                 parts.append(array.reshape(-1).view(mx.uint8))
-                parts.append(mx.zeros((-array.nbytes % _ALIGNMENT,), mx.uint8))
+            if gap := -array.nbytes % _ALIGNMENT:
+                parts.append(mx.zeros((gap,), mx.uint8))
         n_left = len(pages) * self.geometry.page_bytes - sum(part.size for part in parts)
         self.copy_in(block, mx.concatenate([*parts, mx.zeros((n_left,), mx.uint8)]))
 
@@ -170,15 +188,13 @@ class Arenas:
         shares = data.view(self.page_format.record_dtype).reshape(
             len(self.allocations), len(pages), 1, -1
         )
-        for share, allocation in zip(shares, self.allocations, strict=True):
-            self._transfer(self.target.adopt(share), allocation, list(enumerate(pages)))
+        self._transfer(map(self.target.adopt, shares), self.allocations, enumerate(pages))
 
     def copy_out(self, block: int) -> list[Allocation]:
         """The reverse of copy_in(): a copy of each arena's share."""
         pages = self.blocks.pages_of(block).tolist()
         copies = [self._allocate(len(pages)) for _ in self.allocations]
-        for allocation, copy in zip(self.allocations, copies, strict=True):
-            self._transfer(allocation, copy, [(page, i) for i, page in enumerate(pages)])
+        self._transfer(self.allocations, copies, [(page, i) for i, page in enumerate(pages)])
         return copies
 
     def read_arrays(self, block: int, specs: ArraySpecs) -> list[mx.array]:
