@@ -40,11 +40,11 @@ def attention(
         update, n_tokens = keys.update, queries.shape[2]
         if (
             values.update is update
-            and (keys.side, values.side) == (0, 1)
+            and keys.side < values.side
             and n_tokens == update.keys.shape[2]
             and is_causal(mask, update.group.layers[update.layer].window, n_tokens)
         ):
-            return update.attend(queries, scale=scale, sinks=sinks)
+            return update.attend(queries, scale, sinks)
     mask = mask.value if isinstance(mask, CausalMask) else mask
     return _stock_attention(queries, fetched(keys), fetched(values), cache, scale, mask, sinks)
 

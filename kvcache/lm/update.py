@@ -17,17 +17,35 @@ class Update:
 
     def __init__(self, group: Group, layer: int, keys: mx.array, values: mx.array) -> None:
         self.group, self.layer, self.keys, self.values = group, layer, keys, values
-        self.lengths = group.real_lengths(keys.shape[2])
+        self.lengths = group.stops and group.real_lengths(keys.shape[2])
         self.stored = False
         self.uses = 0
         self.arrays: tuple[mx.array, mx.array] | None = None
 
-    def attend(self, queries: mx.array, **how: Any) -> mx.array:
+    def attend(
+        self,
+        queries: mx.array,
+        scale: float | None = None,
+        sinks: mx.array | None = None,
+        softcap: float | None = None,
+        latent: bool = False,
+    ) -> mx.array:
         """KVCache.attend(), which stores the tokens unless that has been done."""
-        new = (None, None) if self.stored else (self.keys, self.values)
+        keys, values = (None, None) if self.stored else (self.keys, self.values)
         self.stored = True
         self.uses += 1
-        return self.group.cache.attend(self.layer, queries, *new, lengths=self.lengths, **how)
+        # Spelled out, since a call with * or ** is slower, and every layer makes this one.
+        return self.group.cache.attend(
+            self.layer,
+            queries,
+            keys,
+            values,
+            scale=scale,
+            lengths=self.lengths,
+            softcap=softcap,
+            sinks=sinks,
+            latent=latent,
+        )
 
     def fetch(self) -> tuple[mx.array, mx.array]:
         """Store the tokens, and give the keys and values that stock attention would take."""

@@ -29,11 +29,9 @@ def causal_attention(
     """
     n_queries, n_keys = queries.shape[2], seen.keys.shape[2]
     start, keep, span = n_keys - n_queries, retention.keep, retention.span
-    if sinks is not None:
-        sinks = sinks.astype(queries.dtype)
     if not retention.evicts(n_keys) and (n_queries == 1 or scoring.is_stock):
         causal = "causal" if n_queries > 1 else None
-        return _attend(queries, seen.keys, seen.values, causal, scoring, sinks)
+        return masked_attention(queries, seen.keys, seen.values, causal, scoring, sinks)
 
     # Each chunk of queries meets only the keys in its windows, which keeps the cost linear.
     chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
@@ -53,7 +51,7 @@ def causal_attention(
                 shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
         keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
         some = queries[:, :, first - start : stop - start]
-        outputs.append(_attend(some, keys, values, shared[key], scoring, sinks))
+        outputs.append(masked_attention(some, keys, values, shared[key], scoring, sinks))
     out = mx.concatenate(outputs, axis=2)
     if seen.spoils_below is None:
         return out
@@ -80,7 +78,7 @@ def _visible(array: mx.array, axis: int, keep: int, oldest: int, stop: int) -> m
     return mx.concatenate([between(0, keep), between(oldest, stop)], axis=axis)
 
 
-def _attend(
+def masked_attention(
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
@@ -88,6 +86,8 @@ def _attend(
     scoring: Scoring,
     sinks: mx.array | None,
 ) -> mx.array:
+    if sinks is not None:
+        sinks = sinks.astype(queries.dtype)
     if scoring.is_stock:
         return mx.fast.scaled_dot_product_attention(
             queries, keys, values, scale=scoring.scale, mask=mask, sinks=sinks

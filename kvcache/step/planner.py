@@ -123,7 +123,7 @@ class Planner:
         if out is not None and step.is_heavy and ledger.ahead:
             step.store.target.pace(step.running, out)
         if self.deferring:
-            if step.may_trail and not ledger.ahead:
+            if not ledger.ahead and step.may_trail:
                 step.store.submit()
         elif not ledger.ahead or step.store.shared:
             # With the output, the device gets the whole step at once and can overlap its parts.

@@ -12,7 +12,7 @@ from ..spec.positions import Progress
 from ..storage.store import Store
 from ..targets.base import Region, Seen
 from ..targets.plan import Plan
-from .attention import causal_attention, without_gaps
+from .attention import causal_attention, masked_attention, without_gaps
 from .call import Call
 from .pieces import Pieces
 
@@ -122,6 +122,12 @@ class Step:
             blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
         return blocks
 
+    @cached_property
+    def _sees_all(self) -> bool:
+        """Whether one query in each row sees all of one gather, as in decoding."""
+        one_each = self.n_tokens == 1 and len(self._blocks) == 1 and self.counts[0] == 1
+        return one_each and not self._from_inputs and self._pieces is None
+
     def _part(self, array: mx.array, rows: slice, count: int) -> mx.array:
         return (
             array if len(self._blocks) == 1 and count == self.n_tokens else array[rows, :, :count]
@@ -167,10 +173,24 @@ class Step:
             return self.store.target.attend(
                 region, self._fused_plan, self.scoring, queries, keys, values, sinks
             )
+        if not self._sees_all and self._pieces is None:
+            return self._attend_by_rows(region, queries, keys, values, sinks)
+        if keys is not None and values is not None:
+            self.write(region, keys, values)
         if self._pieces is not None:
-            if keys is not None and values is not None:
-                self.write(region, keys, values)
             return self._pieces.attend(region, queries, sinks, self._call.out_dim)
+        plan = self._read_plan
+        keys, values, _ = without_gaps(self.store.target.gather(region, plan), plan, self.scoring)
+        return masked_attention(queries, keys, values, None, self.scoring, sinks)
+
+    def _attend_by_rows(
+        self,
+        region: Region,
+        queries: mx.array,
+        keys: mx.array | None,
+        values: mx.array | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
         shape, out = (*queries.shape[:3], self._call.out_dim), None
         for rows, seen in self.extend(region, keys, values, own_use=True):
             count = self.counts[rows.start]

@@ -122,21 +122,20 @@ class KernelTarget(Target):
         values: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        if keys is not None and values is not None and _appends_apart(plan.spec, queries.shape[2]):
-            if any(row.count for row in plan.rows):
-                self.append(region, plan, keys, values)
-            keys = values = None
         # A plan serves calls of one shape and one scoring; only the sinks may come and go.
         key = "attend" if sinks is None else f"attend with {sinks.dtype} sinks"
         prepared = plan.prepared.get(key)
         if prepared is None:
+            append = keys is not None and not _appends_apart(plan.spec, queries.shape[2])
             prepared = plan.prepared[key] = self._prepare_attend(
-                region, plan, scoring, queries.shape, keys is not None, sinks
+                region, plan, scoring, queries.shape, append, sinks
             )
-        (_, attend, merge), plan_array = prepared
+        (_, attend, merge, appends), plan_array = prepared
         inputs: list[Any] = [plan_array, queries]
-        if keys is not None:
+        if appends:
             inputs += (keys, values)
+        elif keys is not None and values is not None and any(row.count for row in plan.rows):
+            self.append(region, plan, keys, values)
         if sinks is not None:
             inputs.append(sinks)
         if plan.table is not None:
@@ -172,7 +171,7 @@ class KernelTarget(Target):
         launches = plan.launches.get("attend")
         if launches is None or launches.sizes != sizes:
             made = self._variants.attend(plan, scoring, shape, append, *sizes)
-            launches = plan.launches["attend"] = Launches(sizes, *made)
+            launches = plan.launches["attend"] = Launches(sizes, *made, append)
         fields = fields_of(plan, scoring, split_tokens, splits)
         purpose = "attend" if append else "reuse"
         return Prepared(launches, self._plan_array(region, plan, purpose, fields))

@@ -50,6 +50,8 @@ class Launches(NamedTuple):
     sizes: tuple[object, ...]
     first: "Launch"
     second: "Launch | None" = None
+    appends: bool = False
+    """Whether attention stores the call's tokens itself."""
 
 
 class Prepared(NamedTuple):
