@@ -50,12 +50,17 @@ struct Codes {
   Row<DIM> step;
 };
 
+// Bits under this exponent count in ones. That spares a conversion, which is slow on an Apple GPU.
+METAL_FUNC float plus_2_23(uint bits) {
+  return as_type<float>(0x4b000000u | bits);
+}
+
 METAL_FUNC float low_of(uint group) {
-  return float(int(group & 255) - 128);
+  return plus_2_23(group & 255u) - (8388608.0f + 128.0f);
 }
 
 METAL_FUNC float step_of(uint group) {
-  return float(group >> 8);
+  return as_type<float>(0x47000000u | (group & 0xff00u)) - 32768.0f;
 }
 
 template <int BITS>
@@ -182,7 +187,7 @@ METAL_FUNC Codes<S::DIM> read_codes(const device uint8_t* record, int lane) {
     if (holds<S::DIM>(lane, i)) {
       const uint group = S::BITS == 8 ? 0x0178u : uint(groups[32 / S::GROUP * i]);
       const uint bits = bytes[4 * S::BITS * i];
-      codes.code.at[i] = float(S::BITS == 8 ? bits : (bits >> (lane % 2 * 4)) & 15u);
+      codes.code.at[i] = plus_2_23(S::BITS == 8 ? bits : (bits >> (lane % 2 * 4)) & 15u) - 8388608.0f;
       codes.low.at[i] = low_of(group);
       codes.step.at[i] = step_of(group);
     }
