@@ -6,6 +6,7 @@ import platform
 import statistics
 import sys
 from functools import partial
+from time import perf_counter
 
 import mlx.core as mx
 
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--seconds",
         type=options.count_or_zero,
         default=40,
-        help="time to spend measuring, and as much again with --tune; default: 40",
+        help="time to spend on the table, and as much again with --tune; default: 40",
     )
     parser.add_argument(
         "--tune", action="store_true", help="first find and remember the best tuning for this GPU"
@@ -115,10 +116,12 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         "|---|---:|---:|---:|---:|",
     ]
     rows, failures = works(model, context), []
-    for i, work in enumerate(rows, 1):
-        _progress(f"timing {i} of {len(rows)}: {work}")
+    deadline = perf_counter() + args.seconds
+    for i, work in enumerate(rows):
+        _progress(f"timing {i + 1} of {len(rows)}: {work}")
+        share = (deadline - perf_counter()) / (len(rows) - i)  # of what compiling has left
         try:
-            lines.append(_row(model, work, target.name, args.seconds / len(rows)))
+            lines.append(_row(model, work, target.name, share))
         except (KVCacheError, RuntimeError) as error:  # The other rows still make a report.
             lines.append(f"| {work} | | failed | | |")
             failures += ["", f"{work} failed: {str(error).strip().partition(os.linesep)[0]}"]

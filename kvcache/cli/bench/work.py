@@ -19,12 +19,6 @@ from ...spec.model_shape import with_defaults
 from ...targets import timing
 from ..plan import cache_shape
 
-_LLAMA = {
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
 _USUAL_CONTEXT = {True: 65536, False: 1024}  # by whether there is a GPU
 _LEAST_CONTEXT = 64
 _USUAL_QUERY_HEADS, _MOST_QUERY_HEADS = 32, 1024
@@ -58,12 +52,14 @@ class Model(NamedTuple):
 
 
 def read_model(name: str | None) -> Model:
-    config = _LLAMA if name is None else read_config(name)
+    if name is None:  # Without importing mlx-lm, which can take many seconds.
+        return Model("Llama 3 8B", Layout(n_layers=32, n_kv_heads=8, head_dim=128), 32, False, None)
+    config = read_config(name)
     layout, inner = Layout(**cache_shape(config)), with_defaults(config)[0]
     names = "num_attention_heads", "n_head", "n_heads", "num_heads"
     key = next(filter(inner.get, names), None)
     query_heads = integer(key, inner[key], 1, _MOST_QUERY_HEADS) if key else _USUAL_QUERY_HEADS
-    title = (name or "Llama 3 8B") + ("" if key else ", whose config gives no query heads")
+    title = name + ("" if key else ", whose config gives no query heads")
     latent = all(map(timing.looks_latent, layout.kinds))
     return Model(title, layout, query_heads, latent, context_length(config))
 
