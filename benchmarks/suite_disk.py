@@ -25,7 +25,7 @@ from kvcache.lm.weights import digest
 
 N_TOKENS, N_LAYERS = 2 * K if WARMING else sized(32 * K, 512), llama.N_LAYERS
 TOKENS = [n % 251 for n in range(N_TOKENS)]
-MAX_BYTES = (N_TOKENS + 2 * K) * N_LAYERS * TOKEN_BYTES
+MAX_BYTES = (N_TOKENS + 4 * K) * N_LAYERS * TOKEN_BYTES
 STATE_BYTES = sized(150 * 2**20, 2**16)  # Qwen3.6-27B's
 _PREFILL = 2048
 

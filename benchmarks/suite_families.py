@@ -152,7 +152,7 @@ def _family(
         kvcache.lm.attach(model, **options)
         decoders.append(decoder(model, tokens))
     decoders += [decoder(stock, tokens), decoder(stock, tokens, _SHORT)]
-    *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=7)
+    *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=15)
     on_cuda = mx.cuda.is_available()  # Stock attention there is slow at several of these shapes.
     for way, own in zip(ways, ours, strict=True):
         target = 0.9 if "ops" in way else _LEAST_RATIO.get(model_type, 1)

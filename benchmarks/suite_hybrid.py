@@ -120,7 +120,7 @@ def run() -> Iterator[Result]:
     for n_tokens in (_SHORT, _LONG):
         with quick():
             decoders = [_steps(model, n_tokens) for model in models]
-        times = in_turns(*(partial(decoding_ms, advance, 16) for advance in decoders))
+        times = in_turns(*(partial(decoding_ms, advance, 8) for advance in decoders), rounds=25)
         yield Result(f"Hybrid model step, {size_name(n_tokens)}", *times, "ms", 1)
         del decoders
     yield _prefill(models, _SHORT, "Hybrid prefill", cuda_only=True)

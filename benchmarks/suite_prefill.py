@@ -7,7 +7,18 @@ from typing import Any
 from unittest import mock
 
 import mlx.core as mx
-from harness import MODE, K, Result, clean, seconds, share, size_name, sized
+from harness import (
+    MODE,
+    K,
+    Result,
+    clean,
+    copy_bandwidth,
+    layers_that_fit,
+    seconds,
+    share,
+    size_name,
+    sized,
+)
 from mlx_lm.models import cache as stock
 
 from kvcache import KVCache
@@ -30,16 +41,18 @@ def _inputs(shape: Shape, n_tokens: int) -> list[mx.array]:
     return inputs
 
 
-def _ours(shape: Shape, history: int, n_new: int, bits: int | None = None) -> Callable[[], Any]:
+def _ours(
+    shape: Shape, history: int, n_new: int, n_layers: int = _LAYERS, bits: int | None = None
+) -> Callable[[], Any]:
     sizes = {"n_kv_heads": shape[1], "head_dim": shape[2], "capacity": history + n_new}
-    cache = KVCache(n_layers=_LAYERS, **sizes, key_bits=bits, value_bits=bits)
+    cache = KVCache(n_layers=n_layers, **sizes, key_bits=bits, value_bits=bits)
     old, (queries, *new) = _inputs((1, *shape[1:]), history)[1:], _inputs(shape, n_new)
-    for layer in range(_LAYERS):
+    for layer in range(n_layers):
         cache.append(layer, *old)
 
     def step() -> mx.array:
         out = queries
-        for layer in range(_LAYERS):
+        for layer in range(n_layers):
             out = cache.attend(layer, out, *new)
         cache.trim(n_new)
         return out
@@ -47,8 +60,10 @@ def _ours(shape: Shape, history: int, n_new: int, bits: int | None = None) -> Ca
     return step
 
 
-def _stock(shape: Shape, history: int, n_new: int, **options: Any) -> Callable[[], Any]:
-    layers = [stock.KVCache() for _ in range(_LAYERS)]
+def _stock(
+    shape: Shape, history: int, n_new: int, n_layers: int = _LAYERS, **options: Any
+) -> Callable[[], Any]:
+    layers = [stock.KVCache() for _ in range(n_layers)]
     old, (queries, *new) = _inputs((1, *shape[1:]), history)[1:], _inputs(shape, n_new)
     for layer in layers:
         mx.eval(layer.update_and_fetch(*old))
@@ -65,8 +80,8 @@ def _stock(shape: Shape, history: int, n_new: int, **options: Any) -> Callable[[
     return step
 
 
-def _milliseconds(*steps: Callable[[], Any]) -> list[float]:
-    return [time * 1e3 / _LAYERS for time in seconds(*steps)]
+def _milliseconds(*steps: Callable[[], Any], n_layers: int = _LAYERS) -> list[float]:
+    return [time * 1e3 / n_layers for time in seconds(*steps)]
 
 
 def _extra_mib(step: Callable[[], Any]) -> float:
@@ -84,10 +99,15 @@ def _name(n_new: int, history: int, shape: Shape) -> str:
 
 def _formats(n_new: int) -> Iterator[Result]:
     """The peer is bf16 in every row, since mlx-lm's quantized attention is not fused."""
-    formats, work = {"": None, ", 8 bits": 8, ", 4 bits": 4}, (_LLAMA, _HISTORY, n_new)
-    *ours, peer = _milliseconds(*(_ours(*work, bits) for bits in formats.values()), _stock(*work))
+    plain_bytes = 4 * _HISTORY * _LLAMA[1] * _LLAMA[2]
+    n_layers = layers_that_fit(3 * plain_bytes)  # All sides' layers, which share a step's planning.
+    formats, work = {"": None, ", 8 bits": 8, ", 4 bits": 4}, (_LLAMA, _HISTORY, n_new, n_layers)
+    steps = *(_ours(*work, bits) for bits in formats.values()), _stock(*work)
+    *ours, peer = _milliseconds(*steps, n_layers=n_layers)
+    details = {"layers": n_layers, "copy_ms": 2 * plain_bytes / copy_bandwidth() * 1e3}
     for suffix, own in zip(formats, ours, strict=True):
-        yield Result(_name(n_new, _HISTORY, _LLAMA) + suffix, own, peer, "ms", 0.95)
+        name = _name(n_new, _HISTORY, _LLAMA) + suffix
+        yield Result(name, own, peer, "ms", 0.95, details=details)
 
 
 def _forced(n_new: int) -> Iterator[Result]:
