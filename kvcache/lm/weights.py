@@ -9,7 +9,7 @@ import hashlib
 import json
 import operator
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -41,25 +41,28 @@ def _parts(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
                 yield from _parts(inner, f"{path}.{key}")
 
 
-def _members(value: Any) -> Iterable[Any]:
-    """What a list or a plain dict holds, at any depth short of a module."""
-    if type(value) not in _CONTAINERS:
-        return [value]
-    inner = value.values() if type(value) is dict else value
-    if {*map(type, inner)}.isdisjoint(_CONTAINERS):
-        return inner
-    return chain.from_iterable(map(_members, inner))
+def _is_container(kind: type) -> bool:
+    return issubclass(kind, _CONTAINERS) and not hasattr(kind, "parameters")
+
+
+def _containers(value: Any) -> Iterator[Any]:
+    """The lists and dicts that make up `value`, at any depth short of a module."""
+    if _is_container(type(value)):
+        yield value
+        inner = value.values() if isinstance(value, dict) else value
+        if any(map(_is_container, {*map(type, inner)})):
+            yield from chain.from_iterable(map(_containers, inner))
 
 
 class Watch:
-    """Whether a model still has the very modules, arrays and adapter scales that it had.
+    """Whether a model still has the very modules, arrays and adapter scales, each in its place.
 
     It keeps none of them alive. Writing into an array, as `weight[0] = 1` and `weight += 1` do,
     leaves it the same object and is not seen.
     """
 
     def __init__(self, model: Any) -> None:
-        parts = [part for _, part in _parts(model)]
+        self._paths, parts = zip(*_parts(model), strict=True)
         # While nothing has died, no id can have been given to another object.
         self._died: list[Any] = []
         self._parts = [weakref.ref(part, self._died.append) for part in parts]
@@ -77,15 +80,20 @@ class Watch:
             (module, key)
             for module in self._modules
             for key, value in (module() or {}).items()
-            if type(value) in _CONTAINERS and not key.startswith("_")
+            if _is_container(type(value)) and not key.startswith("_")
         ]
         self._contents = self._contents_now()
 
-    def _contents_now(self) -> bytes:
-        """The address of all that the modules hold. It takes half the time of id() on each."""
-        own = map(dict.values, map(operator.call, self._modules))  # type: ignore[arg-type]
-        listed = [_members((module() or {}).get(key)) for module, key in self._containers]
-        return np.fromiter(chain.from_iterable(chain(own, listed)), object).tobytes()
+    def _contents_now(self) -> tuple[list[int], list[Any], bytes]:
+        """The sizes, keys and values of all modules and containers. The long loops run in C."""
+        dicts: list[Any] = [*map(operator.call, self._modules)]
+        lists: list[Any] = []
+        for module, key in self._containers:
+            for found in _containers((module() or {}).get(key)):
+                (dicts if isinstance(found, dict) else lists).append(found)
+        values = chain.from_iterable(chain(map(dict.values, dicts), lists))
+        addresses = np.fromiter(values, object).tobytes()  # in half the time of id() on each
+        return [*map(len, dicts + lists)], [*chain.from_iterable(dicts)], addresses
 
     def unchanged(self) -> bool:
         if self._died or self._scales_now() != self._scales:
@@ -93,8 +101,8 @@ class Watch:
         if self._contents_now() == self._contents:
             return True
         # A module may only have replaced something private, such as a cached mask.
-        now = [id(part) for _, part in _parts(self._parts[0]())]
-        if now != [id(part()) for part in self._parts]:
+        now = [(path, id(part)) for path, part in _parts(self._parts[0]())]
+        if now != [*zip(self._paths, (id(part()) for part in self._parts), strict=True)]:
             return False
         self._note_contents()
         return True

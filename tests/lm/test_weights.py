@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from collections import OrderedDict
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -65,6 +66,34 @@ def test_a_change_shows_although_the_old_weights_live_on(change):
     assert not watch.unchanged() and not watch.unchanged() and old
     assert Watch(model).unchanged()
     assert digest(model) != name
+
+
+class Sublist(list):
+    pass
+
+
+def rename(held, old, new):
+    held[new] = held.pop(old)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda a, b: [a, None], lambda m: m.held.reverse()),
+        (lambda a, b: [[a, b], []], lambda m: m.held[1].append(m.held[0].pop())),
+        (lambda a, b: {"before": a}, lambda m: rename(m.held, "before", "after")),
+        (lambda a, b: a, lambda m: rename(m, "held", "_held")),
+        (lambda a, b: OrderedDict(v=a), lambda m: m.held.update(v=-m.held["v"])),
+        (lambda a, b: [Sublist([a, b])], lambda m: m.held[0].reverse()),
+    ],
+)
+def test_a_weight_counts_by_its_place_in_any_container(make, change):
+    model, alive = build(), (mx.ones(4), mx.zeros(4))
+    model.layers[0].mlp.held = make(*alive)
+    watch = Watch(model)
+    assert watch.unchanged()
+    change(model.layers[0].mlp)
+    assert not watch.unchanged()
 
 
 def test_an_adapters_scale_counts():
