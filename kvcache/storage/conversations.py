@@ -11,6 +11,9 @@ That sequence will not be continued, and the same will happen at the next turn. 
 leaves a conversation anywhere else past its first reply, and not where a reply ended, is an edit,
 and what it left only serves to undo that. All this only steers eviction, so a wrong guess can cost
 reuse but never gives a wrong row.
+
+Endings outlive their rows. A conversation that is computed again would otherwise seem to open with
+its whole history, and every later turn of it would look like the end of a system prompt.
 """
 
 from collections.abc import Iterator
@@ -19,11 +22,12 @@ from ..spec.recurrence import NEAR
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from .prefixes import Hit, PrefixIndex
 from .rows import Landmarks
-from .tree import WIDTH, Ending, Node, branches_on, starts_on, tail
+from .tree import WIDTH, Ending, Key, Node, branches_on, starts_on, tail
 from .worth import Worth
 
 _QUOTED = 16
 _UNQUOTED = 4  # A reply's very last tokens, which a template may write otherwise.
+_MOST_ENDINGS = 256
 _MOST_FORKS = 8  # Below a system prompt hang all conversations, and none is the prompt's own.
 
 
@@ -36,10 +40,14 @@ def follow(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks:
     return landmarks._replace(common=_foremost(starts))
 
 
-def record(line: list[Node], text: bytes, landmarks: Landmarks, shared: bool) -> Landmarks:
+def record(
+    index: PrefixIndex, line: list[Node], text: bytes, landmarks: Landmarks, shared: bool
+) -> Landmarks:
     """Leave on a stored sequence what later prompts need to know. Returns its landmarks now."""
     end = len(text) // WIDTH
-    line[-1].ending = _ending(text, landmarks) or line[-1].ending
+    if ending := _ending(text, landmarks):
+        line[-1].ending = ending
+        _remember(index, line[0].key, text, ending)
     new = [n for n in branches_on(line) if landmarks.reused <= n < landmarks.opening - NEAR]
     known = starts_on(line, text)
     common = _foremost([*known, *new, *(n for n in landmarks.common if n <= end), end * shared])
@@ -75,6 +83,10 @@ def _in_its_conversation(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks
     for node in hit.line[:-3:-1]:
         if (last := node.ending) and last.offset - _UNQUOTED <= matched <= last.offset + NEAR:
             return landmarks._replace(opening=last.opening, turn=last.turn)
+    if last := _recalled(index, hit.line[0].key, text):
+        landmarks = landmarks._replace(opening=min(opening, last.opening))
+        if last.last_words and last.last_words == _words_before(last.offset, text):
+            return landmarks._replace(turn=last.turn)
     if len(left) == 1 and matched > opening + NEAR:  # It has a reply in common: an edit.
         _supersede(index, left[0][0], matched, Worth.MIDDLE)
     if left and matched == prompt_end - 1:  # The same prompt again.
@@ -87,9 +99,29 @@ def _ending(text: bytes, landmarks: Landmarks) -> Ending | None:
     end = len(text) // WIDTH
     if not 0 < landmarks.prompt_end < end:
         return None
-    first = end - _UNQUOTED - _QUOTED
-    words = text[first * WIDTH :][: _QUOTED * WIDTH] if first >= landmarks.prompt_end else b""
+    words = _words_before(end, text) if end - _UNQUOTED - _QUOTED >= landmarks.prompt_end else b""
     return Ending(end, landmarks.opening, landmarks.turn, words)
+
+
+def _words_before(offset: int, text: bytes) -> bytes:
+    stop = max(offset - _UNQUOTED, 0)
+    return text[max(stop - _QUOTED, 0) * WIDTH : stop * WIDTH]
+
+
+def _remember(index: PrefixIndex, key: Key, text: bytes, ending: Ending) -> None:
+    if first_words := _words_before(ending.opening, text):
+        index.endings.pop((key, first_words), None)
+        if len(index.endings) >= _MOST_ENDINGS:
+            del index.endings[next(iter(index.endings))]
+        index.endings[key, first_words] = ending
+
+
+def _recalled(index: PrefixIndex, key: Key, text: bytes) -> Ending | None:
+    """The last ending of a conversation that opened as this prompt does."""
+    for (tree, first_words), ending in reversed(index.endings.items()):
+        if tree == key and first_words == _words_before(ending.opening, text):
+            return ending
+    return None
 
 
 def _endings_below(parent: Node, start: bytes) -> Iterator[tuple[Node, Ending]]:

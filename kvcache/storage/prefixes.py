@@ -9,7 +9,7 @@ import numpy as np
 from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
 from .blocks import NONE, BlockAllocator, Blocks
 from .rows import Checkpoint
-from .tree import BLOCK_BYTES, WIDTH, Key, Node, checkpoints_on, tail, walk
+from .tree import BLOCK_BYTES, WIDTH, Ending, Key, Node, checkpoints_on, tail, walk
 from .worth import Worth
 
 _EVICTED_STARTS = 4096  # so many are remembered, only to tell an eviction from a new prompt
@@ -39,6 +39,8 @@ class PrefixIndex:
         self.allocator, self.retentions, self.recurrent = allocator, retentions, recurrent
         self.rewrites = False
         """Whether some prompt has rewritten a reply, as those of reasoning models do each turn."""
+        self.endings: dict[tuple[Key, bytes], Ending] = {}
+        """The last of each recent conversation, by its tree and the end of its first prompt."""
         self._roots: dict[Key, Node] = {}
         self._holders: dict[int, list[Node]] = {}
         self._evicted_starts: dict[tuple[Key, bytes], None] = {}
@@ -200,6 +202,9 @@ class PrefixIndex:
             node = node.parent
 
     def clear(self, namespaces: list[Hashable] | None) -> None:
+        for key, words in list(self.endings):
+            if namespaces is None or key[1] in namespaces:
+                del self.endings[key, words]
         for key, root in list(self._roots.items()):
             if namespaces is None or key[1] in namespaces:
                 self._remove(root)

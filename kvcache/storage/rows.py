@@ -44,9 +44,8 @@ class Landmarks(NamedTuple):
         return self._replace(prompt_end=offset, opening=opening, turn=turn)
 
     def checkpoints_wanted(self, start: int, stop: int) -> list[int]:
-        return recurrence.wanted(
-            start, stop, self.reused, (self.branch, *self.common), self.prompt_end
-        )
+        branches = self.branch, *self.common, self.turn - recurrence.PROMPT_MARGIN
+        return recurrence.wanted(start, stop, self.reused, branches, self.prompt_end)
 
 
 @dataclass(eq=False, slots=True)

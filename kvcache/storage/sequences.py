@@ -89,7 +89,7 @@ def publish(
         checkpoints.store(pool, row, len(tokens), state, Worth.NEEDED)
     blocks, landmarks = [chain.publishable() for chain in row.chains], row.landmarks
     line = pool.index.add(text, key, blocks, row.surviving_checkpoints())
-    landmarks = conversations.record(line, text, landmarks, shared)
+    landmarks = conversations.record(pool.index, line, text, landmarks, shared)
     pool.unregister(store.key)
     eviction.rate(pool.index, line, text, landmarks)
     return landmarks

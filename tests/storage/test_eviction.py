@@ -94,6 +94,48 @@ def test_a_system_prompt_outlives_the_conversations_on_it(kind):
     assert n_reused == 1000
 
 
+def _evict_all(engine, n_tokens):
+    for seed in range(9):
+        engine.serve(text(900 + seed, n_tokens), text(seed, 50))
+
+
+@every_kind
+def test_a_conversation_that_is_computed_again_keeps_its_turn(kind):
+    engine = Engine(4 * planned(3000, **kind), **kind)
+    kept = text(0, 1000) + HEADER
+    engine.serve(kept + THINK, text(1, 300) + (answer := text(2, 30)))
+    kept += answer + text(3, 700) + HEADER
+    engine.serve(kept + THINK, reply := text(4, 300) + (call := text(5, 30)))
+    _evict_all(engine, 2500)
+    result, answer = text(6, 900) + HEADER, text(7, 30)
+    assert engine.serve(kept + THINK + reply + result + THINK, text(8, 100) + answer) == 0
+    assert engine.serve(kept + call + result + answer + text(9, 40)) >= len(kept) - 16
+
+
+def test_the_turns_of_a_conversation_that_is_computed_again_are_no_system_prompts():
+    engine = Engine(4 * planned(3000))
+    kept = text(0, 1000) + HEADER
+    engine.serve(kept + THINK, text(1, 300) + (answer := text(2, 30)))
+    _evict_all(engine, 2500)
+    kept += answer + text(3, 700) + HEADER
+    answer = text(5, 30)
+    assert engine.serve(kept + THINK, text(4, 300) + answer) == 0
+    for question in range(2):  # The last question is edited, twice.
+        engine.serve(kept[:-400] + text(6 + question, 50) + HEADER + THINK, answer)
+    _evict_all(engine, 2500)
+    assert engine.pool.lookup(kept).n_reused == 0
+
+
+def test_clearing_forgets_the_words_of_evicted_conversations():
+    engine = Engine(planned(3000))
+    for namespace in "ab":
+        engine.serve(text(0, 100), text(1, 40), namespace)
+    engine.pool.clear("a")
+    assert [key[1] for key, _ in engine.pool._shared.index.endings] == ["b"]
+    engine.pool.clear()
+    assert not engine.pool._shared.index.endings
+
+
 @every_kind
 def test_a_prompt_that_quotes_another_conversation_does_not_end_it(kind):
     engine, system = Engine(1.25 * 2 * planned(3500, **kind), **kind), text(0, 200)
