@@ -21,7 +21,8 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 import kvcache.lm
 
 _SHORT, _LONG, _EDIT = sized((K // 2, 8 * K, 50), (24, 300, 5))
-_CONFIG = {
+_WIDER = 12
+_CONFIG: dict[str, Any] = {
     "model_type": "qwen3_5_text",
     "num_hidden_layers": 4 if WARMING else sized(16, 4),
     "full_attention_interval": 4,
@@ -81,7 +82,7 @@ def _steps(model: Any, n_tokens: int) -> Callable[[], Any]:
 def _prefill(models: tuple[Any, Any], n_tokens: int, name: str, **more: Any) -> Result:
     clean()
     sides = (lambda model=model: _steps(model, n_tokens) and None for model in models)
-    times = (t * 1e3 for t in seconds(*sides, n=5))
+    times = (t * 1e3 for t in seconds(*sides, n=11))
     return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 0.95, **more)
 
 
@@ -114,16 +115,33 @@ def _after_an_edit(models: tuple[Any, Any]) -> Result:
     return Result(name, *in_turns(*sides, rounds=5), "ms")
 
 
+def _widen(models: tuple[Any, Any]) -> None:
+    """Give all layers one far larger MLP, so that the device bounds a step, as on a Mac."""
+    mlp = type(models[0].layers[0].mlp)(
+        _CONFIG["hidden_size"], _WIDER * _CONFIG["intermediate_size"]
+    )
+    mlp.set_dtype(models[0].layers[0].mlp.up_proj.weight.dtype)
+    mx.eval(mlp.parameters())
+    for model in models:
+        for layer in model.layers:
+            layer.mlp = mlp
+
+
+def _decoding(models: tuple[Any, Any], n_tokens: int, name: str, target: float | None) -> Result:
+    with patch.object(qwen3_5, "gated_delta_update", _one_product):
+        decoders = [_steps(model, n_tokens) for model in models]
+    times = in_turns(*(partial(decoding_ms, advance, 8) for advance in decoders), rounds=25)
+    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", target)
+
+
 def run() -> Iterator[Result]:
     models = _models()
-    quick = partial(patch.object, qwen3_5, "gated_delta_update", _one_product)
     for n_tokens in (_SHORT, _LONG):
-        with quick():
-            decoders = [_steps(model, n_tokens) for model in models]
-        times = in_turns(*(partial(decoding_ms, advance, 8) for advance in decoders), rounds=25)
-        yield Result(f"Hybrid model step, {size_name(n_tokens)}", *times, "ms", 1)
-        del decoders
+        yield _decoding(models, n_tokens, "Hybrid model step", 1)
     yield _prefill(models, _SHORT, "Hybrid prefill", cuda_only=True)
-    with quick():
+    with patch.object(qwen3_5, "gated_delta_update", _one_product):
         yield _prefill(models, _LONG, "Hybrid prefill, recurrence as one product")
         yield _after_an_edit(models)
+    if not mx.metal.is_available():
+        _widen(models)
+        yield _decoding(models, _SHORT, f"Hybrid model step, MLPs {_WIDER} times as wide", None)
