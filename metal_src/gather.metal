@@ -2,8 +2,7 @@
 //
 // With KV_NEW, the call's own tokens come from its inputs, as storage would give them back.
 // With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/step/attention.py.
-#include "format.h"
-#include "placement.h"
+#include "batch.h"
 
 namespace kv {
 
@@ -34,11 +33,8 @@ METAL_FUNC int put_decoded(device Element* output, Row<S::DIM> row, int lane) {
   int screened = 0;
   UNROLL
   for (int i = 0; i < Row<S::DIM>::SIZE; i++) {
-    // Quantization may carry a finite element past the largest one that the type holds.
-    const float x = row.at[i];
-    const float bounded = x > KV_LARGEST ? KV_LARGEST : x < -KV_LARGEST ? -KV_LARGEST : x;
     if (lane + 32 * i < S::DIM) {
-      screened += put(output + lane + 32 * i, static_cast<Element>(bounded));
+      screened += put(output + lane + 32 * i, bounded(row.at[i]));
     }
   }
   return screened;
@@ -62,31 +58,6 @@ METAL_FUNC int put_new(device Element* output, Input input, int64_t stride, int 
   }
 }
 
-// The usual case: a whole batch goes in 16-byte pieces, with its loads in flight together.
-METAL_FUNC void copy_batch(
-    device Element* keys,
-    device Element* values,
-    const device uint8_t* storage,
-    const thread Sequence& sequence,
-    int first,
-    int lane) {
-  constexpr int n_key = Values::DATA / 16;
-  constexpr int n_value = KV_RECORD / 16 - n_key;
-  for (int i = lane; i < n_key + n_value; i += 32) {
-    uint4 held[KV_BATCH];
-    UNROLL
-    for (int t = 0; t < KV_BATCH; t++) {
-      held[t] = reinterpret_cast<const device uint4*>(storage + locate(sequence, first + t) * KV_RECORD)[i];
-    }
-    device uint4* target = i < n_key ? reinterpret_cast<device uint4*>(keys) + i
-                                     : reinterpret_cast<device uint4*>(values) + (i - n_key);
-    UNROLL
-    for (int t = 0; t < KV_BATCH; t++) {
-      target[t * (i < n_key ? n_key : n_value)] = held[t];
-    }
-  }
-}
-
 } // namespace kv
 
 KERNEL_BODY {
@@ -106,14 +77,14 @@ KERNEL_BODY {
 #endif
   const int64_t strip = (int64_t(row) * plan[kv::HEADS] + head) * length;
 #if !KV_SCREEN
-  if constexpr (Keys::BITS == 0 && Values::BITS == 0 && Values::ALIGN == 16) {
+  if constexpr (kv::Batch<Keys, Values>::PLAIN || kv::Batch<Keys, Values>::QUANTIZED) {
 #if KV_NEW
     const int n_stored = start;
 #else
     const int n_stored = length;
 #endif
     if (first + KV_BATCH <= n_stored) {
-      kv::copy_batch(
+      kv::put_batch<Keys, Values>(
           seen_keys + (strip + first) * Keys::DIM, seen_values + (strip + first) * Values::DIM,
           kv::readable(storage), sequence, first, lane);
       return;

@@ -90,6 +90,9 @@ FAULTS = {
     "a chunk takes the first group's scale": Fault(
         "chunks.h", "chunk.group = (groups...;", "chunk.group = groups[0];", QUANTIZED
     ),
+    "a gather leaves out a round of the transform": Fault(
+        "batch.h", "reach = 8; reach <", "reach = 16; reach <", QUANTIZED
+    ),
     "two tokens share a value's scale": Fault(
         "sweep.h", "value_scales[i / 2]", "value_scales[0]", QUANTIZED
     ),

@@ -55,6 +55,10 @@ METAL_FUNC float plus_2_23(uint bits) {
   return as_type<float>(0x4b000000u | bits);
 }
 
+METAL_FUNC float code_of(uint bits) {
+  return plus_2_23(bits) - 8388608.0f;
+}
+
 METAL_FUNC float low_of(uint group) {
   return plus_2_23(group & 255u) - (8388608.0f + 128.0f);
 }
@@ -187,7 +191,7 @@ METAL_FUNC Codes<S::DIM> read_codes(const device uint8_t* record, int lane) {
     if (holds<S::DIM>(lane, i)) {
       const uint group = S::BITS == 8 ? 0x0178u : uint(groups[32 / S::GROUP * i]);
       const uint bits = bytes[4 * S::BITS * i];
-      codes.code.at[i] = plus_2_23(S::BITS == 8 ? bits : (bits >> (lane % 2 * 4)) & 15u) - 8388608.0f;
+      codes.code.at[i] = code_of(S::BITS == 8 ? bits : (bits >> (lane % 2 * 4)) & 15u);
       codes.low.at[i] = low_of(group);
       codes.step.at[i] = step_of(group);
     }

@@ -24,6 +24,8 @@ SETTINGS = [
     ((80, 64), 4, None, F32),
     ((64, 256), None, 8, F16),
     ((512, 16), 4, 8, BF16),
+    ((192, 256), 4, 8, F16),
+    ((512, 64), 8, 4, F32),
 ]
 
 
@@ -67,10 +69,10 @@ def test_awkward_rows_come_back_close(target, dim, dtype, bits, bound):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_row_that_is_not_finite_reads_as_nan_and_spares_the_others(target, bits):
-    rows = noise(np.random.default_rng(0), (3, 128))
-    rows[0, 3], rows[2, 9] = np.inf, np.nan
+    rows = noise(np.random.default_rng(0), (7, 128))  # A batch of the gather, and three left over.
+    rows[[0, 4], 3], rows[[2, 6], 9] = np.inf, np.nan
     for got in round_trip(rows, bits):
-        assert np.isnan(got).all(axis=1).tolist() == [True, False, True]
+        assert np.isnan(got).all(axis=1).tolist() == [True, False] * 3 + [True]
 
 
 def test_stored_bits_do_not_depend_on_trimmed_tokens(make):
