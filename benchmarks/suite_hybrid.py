@@ -127,21 +127,21 @@ def _widen(models: tuple[Any, Any]) -> None:
             layer.mlp = mlp
 
 
-def _decoding(models: tuple[Any, Any], n_tokens: int, name: str, target: float | None) -> Result:
+def _decoding(models: tuple[Any, Any], n_tokens: int, name: str) -> Result:
     with patch.object(qwen3_5, "gated_delta_update", _one_product):
         decoders = [_steps(model, n_tokens) for model in models]
     times = in_turns(*(partial(decoding_ms, advance, 8) for advance in decoders), rounds=25)
-    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", target)
+    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 1)
 
 
 def run() -> Iterator[Result]:
     models = _models()
     for n_tokens in (_SHORT, _LONG):
-        yield _decoding(models, n_tokens, "Hybrid model step", 1)
+        yield _decoding(models, n_tokens, "Hybrid model step")
     yield _prefill(models, _SHORT, "Hybrid prefill", cuda_only=True)
     with patch.object(qwen3_5, "gated_delta_update", _one_product):
         yield _prefill(models, _LONG, "Hybrid prefill, recurrence as one product")
         yield _after_an_edit(models)
     if not mx.metal.is_available():
         _widen(models)
-        yield _decoding(models, _SHORT, f"Hybrid model step, MLPs {_WIDER} times as wide", None)
+        yield _decoding(models, _SHORT, f"Hybrid model step, MLPs {_WIDER} times as wide")

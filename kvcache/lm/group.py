@@ -46,6 +46,8 @@ class Group:
     layers: list[LayerView]
     quantized: bool
     rollback: int
+    quarters: frozenset[int]
+    """The layers after which a pass submits what it has built, to keep the GPU busy."""
     _sharers: "weakref.WeakSet[Group]"
 
     def __init__(self, cache: KVCache, batched: bool = False) -> None:
@@ -89,9 +91,12 @@ class Group:
 
     def _hold(self, cache: KVCache, **changes: Any) -> None:
         options, before = cache.options, vars(self).get("_sharers")
+        # On ops, a write that is submitted early may have to copy its layer.
+        n_layers, parts = options["n_layers"], () if cache.target == "ops" else (1, 2, 3)
         vars(self).update(
             cache=cache,
-            layers=[cache.layer(i) for i in range(options["n_layers"])],
+            layers=[cache.layer(i) for i in range(n_layers)],
+            quarters=frozenset(n_layers * part // 4 - 1 for part in parts),
             quantized=bool(options["key_bits"] or options["value_bits"]),
             rollback=options["rollback"],
             _sharers=weakref.WeakSet([self]),

@@ -31,11 +31,12 @@ class Update:
         latent: bool = False,
     ) -> mx.array:
         """KVCache.attend(), which stores the tokens unless that has been done."""
+        group = self.group
         keys, values = (None, None) if self.stored else (self.keys, self.values)
         self.stored = True
         self.uses += 1
         # Spelled out, since a call with * or ** is slower, and every layer makes this one.
-        return self.group.cache.attend(
+        out = group.cache.attend(
             self.layer,
             queries,
             keys,
@@ -46,6 +47,11 @@ class Update:
             sinks=sinks,
             latent=latent,
         )
+        # Submitting puts new recurrent state beside the old, a copy that rollback=0 rules out.
+        due = self.layer in group.quarters and keys is not None
+        if due and (group.rollback or not group.seating.slots):
+            mx.async_eval(out)
+        return out
 
     def fetch(self) -> tuple[mx.array, mx.array]:
         """Store the tokens, and give the keys and values that stock attention would take."""
