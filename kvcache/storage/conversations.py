@@ -35,7 +35,7 @@ def follow(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks:
     """The landmarks of a prompt. A stored sequence that it rewrites loses its worth."""
     landmarks = _in_its_conversation(index, hit, text)
     starts = starts_on(hit.line, text)
-    if landmarks.branch < landmarks.opening - NEAR:
+    if landmarks.branch < landmarks.opening - NEAR or landmarks.opening == landmarks.prompt_end:
         starts.append(landmarks.branch)
     return landmarks._replace(common=_foremost(starts))
 
@@ -72,24 +72,27 @@ def _in_its_conversation(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks
         for node, ending in _endings_below(hit.line[matched // BLOCK_TOKENS], tail(text, matched))
         if ending.opening - NEAR <= matched < ending.offset - _QUOTED - _UNQUOTED
     ]
-    opening = min([prompt_end, *(ending.opening for _, ending in left)])
+    again = matched == prompt_end - 1
+    # One that parts near an opening has no reply in common, and may be another conversation.
+    openings = [ending.opening for _, ending in left if again or ending.opening + NEAR < matched]
+    opening = min([prompt_end, *openings])
     branch = matched if hit.differs else 0
     landmarks = Landmarks(hit.n_tokens, branch, prompt_end, opening, turn=prompt_end)
     for node, ending in left:
-        if ending.last_words and text.find(ending.last_words, matched * WIDTH) >= 0:
+        if _quotes(ending, text, matched):
             index.rewrites |= abs(matched - ending.turn) <= NEAR
             _supersede(index, node, matched, Worth.SUPERSEDED)
-            return landmarks
+            return landmarks._replace(opening=min(opening, ending.opening))
     for node in hit.line[:-3:-1]:
         if (last := node.ending) and last.offset - _UNQUOTED <= matched <= last.offset + NEAR:
             return landmarks._replace(opening=last.opening, turn=last.turn)
     if last := _recalled(index, hit.line[0].key, text):
         landmarks = landmarks._replace(opening=min(opening, last.opening))
-        if last.last_words and last.last_words == _words_before(last.offset, text):
+        if last.last_words == _words_before(last.offset, text):
             return landmarks._replace(turn=last.turn)
     if len(left) == 1 and matched > opening + NEAR:  # It has a reply in common: an edit.
         _supersede(index, left[0][0], matched, Worth.MIDDLE)
-    if left and matched == prompt_end - 1:  # The same prompt again.
+    if left and again:  # The same prompt as before.
         return landmarks._replace(turn=min(left[0][1].turn, prompt_end))
     return landmarks
 
@@ -108,8 +111,12 @@ def _words_before(offset: int, text: bytes) -> bytes:
     return text[max(stop - _QUOTED, 0) * WIDTH : stop * WIDTH]
 
 
+def _quotes(ending: Ending, text: bytes, start: int) -> bool:
+    return bool(ending.last_words) and text.find(ending.last_words, start * WIDTH) >= 0
+
+
 def _remember(index: PrefixIndex, key: Key, text: bytes, ending: Ending) -> None:
-    if first_words := _words_before(ending.opening, text):
+    if ending.last_words and (first_words := _words_before(ending.opening, text)):
         index.endings.pop((key, first_words), None)
         if len(index.endings) >= _MOST_ENDINGS:
             del index.endings[next(iter(index.endings))]
@@ -117,9 +124,10 @@ def _remember(index: PrefixIndex, key: Key, text: bytes, ending: Ending) -> None
 
 
 def _recalled(index: PrefixIndex, key: Key, text: bytes) -> Ending | None:
-    """The last ending of a conversation that opened as this prompt does."""
+    """The last ending of a conversation whose first prompt and last reply this prompt repeats."""
     for (tree, first_words), ending in reversed(index.endings.items()):
-        if tree == key and first_words == _words_before(ending.opening, text):
+        opens_alike = tree == key and first_words == _words_before(ending.opening, text)
+        if opens_alike and _quotes(ending, text, ending.opening - _UNQUOTED):
             return ending
     return None
 

@@ -33,7 +33,8 @@ def _for_an_edit(offset: int, turn: int, end: int) -> Worth:
 
 def foreseen(index: PrefixIndex, landmarks: Landmarks, margin: int = 0) -> dict[int, Worth]:
     """The offsets that later prompts are likely to start from: `margin` before a prompt's end."""
-    worths = dict.fromkeys((landmarks.prompt_end - margin, landmarks.branch), Worth.LIKELY)
+    again = max(landmarks.prompt_end - margin, min(landmarks.reused, landmarks.prompt_end))
+    worths = dict.fromkeys((again, landmarks.branch), Worth.LIKELY)
     worths[landmarks.turn - margin] = Worth.TURN if index.rewrites else Worth.LIKELY
     return worths | dict.fromkeys(landmarks.common, Worth.COMMON)
 

@@ -126,6 +126,45 @@ def test_the_turns_of_a_conversation_that_is_computed_again_are_no_system_prompt
     assert engine.pool.lookup(kept).n_reused == 0
 
 
+@every_kind
+@pytest.mark.parametrize("n_earlier", [5, 400])
+@pytest.mark.parametrize("evicted", [False, True])
+def test_a_prompt_that_later_ones_begin_with_does_not_join_them(kind, n_earlier, evicted):
+    engine, system = Engine(1.25 * 3 * planned(3000, **kind), **kind), text(0, 1000)
+    if not evicted:
+        _evict_all(engine, 2500)
+    engine.serve(system[:n_earlier], text(1, 40))
+    if evicted:
+        _evict_all(engine, 2500)
+    chats = [system + text(2 + i, 1500) for i in range(3)]
+    for turn in range(4):
+        for i, chat in enumerate(chats):
+            n_reused = engine.serve(chat, reply := text(100 + 3 * turn + i, 30))
+            assert not turn or n_reused == len(chat) - 30
+            chat += reply + text(200 + 3 * turn + i, 30)
+
+
+@every_kind
+@pytest.mark.parametrize("n_later", [8, 60])
+def test_a_system_prompt_is_kept_although_first_messages_are_short(kind, n_later):
+    engine, system = Engine(3 * planned(2000, **kind), **kind), text(0, 1500)
+    reused = [
+        engine.serve(system + text(1 + i, n_later if i else 8), text(100 + i, 200))
+        for i in range(40)
+    ]
+    assert engine.pool.stats()["evictions"]
+    assert min(reused[2:]) >= 1500 - 16
+
+
+@pytest.mark.parametrize("n_added", [1, 4, 8, 9])
+def test_a_new_reply_to_a_very_short_turn_starts_near_its_end(n_added):
+    engine = Engine(2**24, **KINDS["hybrid"])
+    engine.serve(text(0, 1000), text(1, 40))
+    prompt = text(0, 1000) + text(1, 40) + text(2, n_added)
+    engine.serve(prompt, text(3, 40))
+    assert engine.serve(prompt, text(4, 40)) >= len(prompt) - 16
+
+
 def test_clearing_forgets_the_words_of_evicted_conversations():
     engine = Engine(planned(3000))
     for namespace in "ab":
