@@ -29,11 +29,31 @@ class _Planes(Allocation):
     for one query, and the other backends always.
     """
 
-    __slots__ = ("_token", "values")
+    __slots__ = ("_token", "turn", "values")
 
     def __init__(self, keys: mx.array, values: mx.array) -> None:
         self.buffer, self.values, self.backlog = keys, values, 0
         self._token = mx.array(0)
+        self.turn = 0
+        """How many places further round than its number each slot of a ring lies."""
+
+    def turn_to(self, turn: int) -> None:
+        if shift := turn - self.turn:
+            keys, values = (mx.roll(x, shift, axis=2) for x in (self.buffer, self.values))
+            self.buffer, self.values, self.turn = keys, values, turn  # Ctrl-C cannot split this.
+
+    def window(self, slot: int, length: int) -> list[mx.array]:
+        """Views of so many slots of a ring that keeps no first tokens, in every strip.
+
+        Joining the halves of a window would copy it at every step. So the ring is turned until
+        the window comes first, and the window then slides through the slack with no copy.
+        """
+        slots = self.buffer.shape[2]
+        if (slot + self.turn) % slots + length > slots:
+            self.turn_to(-slot % slots)
+        first = (slot + self.turn) % slots
+        place = np.s_[:, :, first : first + length]
+        return [self.buffer[place], self.values[place]]
 
     @property
     def ticket(self) -> mx.array:  # type: ignore[override]
@@ -46,6 +66,11 @@ def _arrays(allocation: Allocation) -> tuple[mx.array, ...]:
     if isinstance(allocation, _Planes):
         return allocation.buffer, allocation.values
     return (allocation.buffer,)
+
+
+def _turn_back(allocation: Allocation) -> None:
+    if isinstance(allocation, _Planes):
+        allocation.turn_to(0)
 
 
 def _whole_records(allocation: Allocation) -> mx.array:
@@ -122,13 +147,16 @@ def _blocks(rows: Sequence[RowPlan], heads: int) -> list[tuple[slice, slice, Row
 # These two are cached because every layer of a step asks for the same.
 @lru_cache(maxsize=16)
 def _writes(
-    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, n_tokens: int
+    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, turn: int, n_tokens: int
 ) -> list[tuple[Index | None, Index, int]]:
     """For each run: its part of the call's tokens unless it is all, its place, and its length."""
     writes: list[tuple[Index | None, Index, int]] = []
     for own, strips, row in _blocks(rows, heads):
         for first, stop in _stored_pieces(row):
-            for slot, n in ring_runs(row.start + first, row.start + stop, keep, row.phase, slots):
+            runs = ring_runs(row.start + first, row.start + stop, keep, row.phase, slots)
+            if turn:
+                runs = ring_runs(0, stop - first, 0, (runs[0][0] + turn) % slots, slots)
+            for slot, n in runs:
                 whole = own == slice(None) and n == n_tokens
                 part = None if whole else np.s_[own, :, first : first + n]
                 writes.append((part, np.s_[..., strips, slot : slot + n, :], n))
@@ -200,7 +228,8 @@ class OpsTarget(Target):
             self._append_paged(region, plan, keys, values)
             return
         slots = allocation.buffer.shape[-2]
-        writes = _writes(tuple(plan.rows), spec.heads, spec.retention.keep, slots, n_tokens)
+        turn = allocation.turn if isinstance(allocation, _Planes) else 0
+        writes = _writes(tuple(plan.rows), spec.heads, spec.retention.keep, slots, turn, n_tokens)
         for part, place, length in writes:
             new = (keys, values) if part is None else (keys[part], values[part])
             if len(plan.rows) > 1:
@@ -242,24 +271,28 @@ class OpsTarget(Target):
 
     def _stored(self, region: Region, plan: Plan, length: int) -> list[mx.array]:
         """The first `length` local positions of each array, as [rows, heads, tokens, ...]."""
-        spec, arrays = plan.spec, _arrays(region.allocation)
+        spec, allocation, n_rows = plan.spec, region.allocation, len(plan.rows)
         if plan.table is not None:
             wanted = mx.stack([_paged_records(region, plan, row, 0, length) for row in plan.rows])
-            records = _take(arrays[0], wanted, spec.format.record_bytes)
+            records = _take(allocation.buffer, wanted, spec.format.record_bytes)
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
             return [records]
-        slots = arrays[0].shape[-2]
-        reads = _reads(tuple(plan.rows), spec.heads, spec.retention.keep, slots, length)
-        if len(reads) == len(reads[0]) == 1:
-            stored = [array[reads[0][0]] for array in arrays]
+        rows, keep = tuple(plan.rows), spec.retention.keep
+        strips, slots = allocation.buffer.shape[-3:-1]
+        alike = n_rows == 1 or len(_blocks(rows, spec.heads)) == 1
+        if alike and n_rows * spec.heads == strips and not keep and isinstance(allocation, _Planes):
+            stored = allocation.window(rows[0].phase, length)
         else:
+            _turn_back(allocation)
+            reads = _reads(rows, spec.heads, keep, slots, length)
             stored = [
-                _join([_join([x[at] for at in own], -2) for own in reads], -3) for x in arrays
+                _join([_join([x[at] for at in own], -2) for own in reads], -3)
+                for x in _arrays(allocation)
             ]
-        if len(plan.rows) == 1 and len(arrays) == 2:
+        if n_rows == 1 and len(stored) == 2:
             return stored
-        return [x.reshape(len(plan.rows), spec.heads, length, -1) for x in stored]
+        return [x.reshape(n_rows, spec.heads, length, -1) for x in stored]
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.
@@ -280,6 +313,8 @@ class OpsTarget(Target):
         record_format: Records,
     ) -> None:
         old, new = zip(*moves, strict=True)
+        _turn_back(source)
+        _turn_back(target)
         if len(moves) == 1 and isinstance(record_format, Opaque):  # Maybe a whole arena.
             first, to = moves[0]
             piece = source.buffer[first.slot : first.slot + first.length]
