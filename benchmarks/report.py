@@ -27,6 +27,7 @@ TABLES = {
         ("attention", r"\b(1K|128K)$|128K, (pooled|\d bits)|rows"),
         ("shapes", "FlashAttention"),
         ("prefill", r"2,048.*\d$|force_fused|pieces$"),
+        ("chunk", ""),
         ("model", r"step|prefill, \d+K|edit"),
         ("hybrid", "step|edit|prefill"),
         ("first_use", "second"),

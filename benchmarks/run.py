@@ -26,6 +26,7 @@ SUITES = [
     "prefill",
     "families",
     "latent",
+    "chunk",
     "model",
     "hybrid",
     "pool",

@@ -90,6 +90,7 @@ FAMILIES: list[tuple[str, str, int, int, dict[str, Any]]] = [
     ),
 ]
 _LEAST_RATIO = {"glm4_moe_lite": 3}
+Samples = dict[int, tuple[int, mx.array, mx.array]]
 
 
 def build(model_type: str, n_layers: int, settings: dict[str, Any], weights: Any = None) -> Any:
@@ -104,7 +105,7 @@ def build(model_type: str, n_layers: int, settings: dict[str, Any], weights: Any
     return model
 
 
-def _tokens(model: Any) -> dict[int, tuple[int, mx.array, mx.array]]:
+def sample_tokens(model: Any) -> Samples:
     """For each attention layer: how many tokens it keeps, and one token's key and value."""
     caches = make_prompt_cache(model)
     model(mx.array([[1]]), cache=caches)
@@ -115,23 +116,26 @@ def _tokens(model: Any) -> dict[int, tuple[int, mx.array, mx.array]]:
     }
 
 
-def _held_bytes(tokens: dict[int, tuple[int, mx.array, mx.array]], more: int = 0) -> int:
+def _held_bytes(tokens: Samples, more: int = 0) -> int:
     return sum(min(n + more, _LENGTH) * (k.nbytes + v.nbytes) for n, k, v in tokens.values())
 
 
-def decoder(
-    model: Any, tokens: dict[int, tuple[int, mx.array, mx.array]], length: int = _LENGTH
-) -> Callable[[], Any]:
-    """On a cache filled with noise, which is quicker than a real prefill."""
+def filled(model: Any, tokens: Samples, length: int) -> list[Any]:
+    """Caches that hold noise, which is quicker than a real prefill."""
     caches, noise = make_prompt_cache(model), {}
     for i, (_, *token) in tokens.items():
-        shapes = [(*x.shape[:2], length - _ROOM, x.shape[3]) for x in token]
+        shapes = [(*x.shape[:2], length, x.shape[3]) for x in token]
         for shape in set(shapes) - noise.keys():
             noise[shape] = mx.random.normal(shape, mx.bfloat16)
         if isinstance(caches[i], KVCache | RotatingKVCache):
             mx.async_eval(caches[i].update_and_fetch(*map(noise.get, shapes)))
         else:
             caches[i].group.cache.append(caches[i].index, *map(noise.get, shapes))
+    return caches
+
+
+def decoder(model: Any, tokens: Samples, length: int = _LENGTH) -> Callable[[], Any]:
+    caches = filled(model, tokens, length - _ROOM)
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
 
 
@@ -139,11 +143,13 @@ def _family(
     name: str, model_type: str, n_layers: int, period: int, settings: dict[str, Any]
 ) -> Iterator[Result]:
     clean()
-    fitting = memory_budget() // 4 // _held_bytes(_tokens(build(model_type, period, settings)))
+    fitting = (
+        memory_budget() // 4 // _held_bytes(sample_tokens(build(model_type, period, settings)))
+    )
     n_layers = min(n_layers, max(fitting if MODE == "real" else 1, 1) * period)
     stock = build(model_type, n_layers, settings)
     mx.eval(weights := stock.parameters())
-    tokens = _tokens(stock)
+    tokens = sample_tokens(stock)
     pool_bytes = int(1.05 * _held_bytes(tokens, K)) + 2**26
     ways = {"": {}, ", pooled": {"max_bytes": pool_bytes}, ", on ops": {"target": "ops"}}
     decoders = []

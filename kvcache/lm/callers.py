@@ -6,18 +6,29 @@ Programs import those functions by name, so they cannot be wrapped.
 import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, TypeVar
 
-from mlx_lm.generate import generate_step, speculative_generate_step
+from mlx_lm.generate import PromptProcessingBatch, generate_step, speculative_generate_step
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
+F = TypeVar("F", bound=Callable[..., Any])
 _SPECULATION = inspect.unwrap(speculative_generate_step)
 
+_prefilling: list[Callable[..., Any] | CodeType] = [
+    inspect.unwrap(generate_step),
+    PromptProcessingBatch.prompt,
+    *(
+        code
+        for code in _SPECULATION.__code__.co_consts
+        if getattr(code, "co_name", "") == "_prefill"
+    ),
+]
 
-def _frame_of(*functions: Callable[..., Any], within: int) -> FrameType | None:
+
+def _frame_of(*functions: Callable[..., Any] | CodeType, within: int) -> FrameType | None:
     """The nearest frame of these, among so many above the function that asks this module."""
-    codes = [function.__code__ for function in functions]
+    codes = [getattr(function, "__code__", function) for function in functions]
     frame = sys._getframe(2).f_back  # noqa: SLF001
     for _ in range(within):
         if frame is None or any(frame.f_code is code for code in codes):
@@ -38,6 +49,17 @@ def prompt_tokens_left() -> int | None:
     names = frame.f_locals if frame else {}
     total, done = names.get("total_prompt_tokens"), names.get("prompt_processed_tokens")
     return None if total is None or done is None else total - done
+
+
+def prefilling(function: F) -> F:
+    """Mark a function that, like mlx-lm's own loops, drops the logits of its long passes."""
+    _prefilling.append(function)
+    return function
+
+
+def drops_logits() -> bool:
+    """For a pass of several tokens. A wrong guess costs time or memory, never the answer."""
+    return _frame_of(*_prefilling, within=6) is not None
 
 
 def is_splitting_caches() -> bool:

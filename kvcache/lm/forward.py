@@ -14,6 +14,8 @@ from .provenance import RowFacts, Weights
 from .recurrent.sites import Arrays, Site, running
 from .recurrent.step import Step
 
+_BETWEEN_PASSES = dict.fromkeys(("running", "routed", "stepping", "drops_logits", "lazy"), False)
+
 
 def batch_shape(*given: Any) -> tuple[int, int]:
     """The rows and tokens of a call. With embeddings, its array of tokens may be empty."""
@@ -66,7 +68,7 @@ def run(
             return _run_recurrent(group, sites, n_tokens, forward, step_class)
         return group.cache.run_step(forward)
     finally:
-        vars(group).update(running=False, routed=False, stepping=False, deferred=None, fetched={})
+        vars(group).update(_BETWEEN_PASSES, deferred=None, fetched={})
 
 
 def _run_recurrent(

@@ -57,6 +57,10 @@ class Group:
         """Whether the attached model's own call is feeding it."""
         self.routed = False
         """Whether the running model's attention comes to routing.py."""
+        self.drops_logits = False
+        """Whether nothing is likely to want this pass's result, once every layer has its keys."""
+        self.lazy = False
+        """Whether such a pass has come that far."""
         self.reused_layers: frozenset[int] = frozenset()
         """Layers whose keys later layers attend to as well."""
         self.mask_rank = 4
@@ -185,6 +189,7 @@ class Group:
         other = copy.copy(self)
         other.batched, other.stops, other.rounds, other.fetched = batched, None, Rounds(), {}
         other.running = other.routed = other.stepping = other.hides_trim = False
+        other.drops_logits = other.lazy = False
         self._sharers.add(other)
         return other
 

@@ -35,6 +35,8 @@ class KVCacheLayer(Seat):
             if keys.shape[0] != group.n_rows == 1 and self.empty() and not group.batched:
                 group.select([0] * keys.shape[0])
             group.owned()
+        if group.drops_logits:
+            group.lazy = index == len(group.layers) - 1
         update = Update(group, index, keys, values)
         deferred = group.routed
         if index in group.reused_layers:

@@ -39,6 +39,11 @@ class Profile:
     reused_layers: frozenset[int] = frozenset()
     mask_rank: int = 4
 
+    @property
+    def ends_in_attention(self) -> bool:
+        """Whether no later cache needs the result of the last layer that is taken."""
+        return self.n_caches - 1 in self.taken[-1:]
+
     def substitute(self, caches: list[Any], group: Group) -> list[Any]:
         """The model's own list, with layers of `group` in the places taken."""
         group.reused_layers, group.mask_rank = self.reused_layers, self.mask_rank

@@ -7,7 +7,7 @@ weights, without which such parts cannot be joined, so they are spelled out.
 
 import io
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 
 import mlx.core as mx
@@ -70,6 +70,12 @@ class Pieces:
         if sum(self._token_bytes(row) * (row.start + row.count) for row in rows) <= most:
             return False
         return sum(map(self._head_bytes, rows)) > most
+
+    @cached_property
+    def gathers_at_once(self) -> bool:
+        """Whether the history alone, without its scores, fits one piece."""
+        n_tokens = sum(row.start + row.count for row in self._plan.rows if row.count)
+        return n_tokens * self._plan.spec.heads * self._gathered <= budget()
 
     def _token_bytes(self, row: RowPlan) -> int:
         """For one head, when spelled out."""

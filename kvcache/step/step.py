@@ -166,6 +166,7 @@ class Step:
         keys: mx.array | None,
         values: mx.array | None,
         sinks: mx.array | None,
+        lazy: bool,
     ) -> mx.array:
         if self.fused:
             if self._fused_plan is None:
@@ -173,7 +174,9 @@ class Step:
             return self.store.target.attend(
                 region, self._fused_plan, self.scoring, queries, keys, values, sinks
             )
-        if not self._sees_all and self._pieces is None:
+        # Pieces run as they are built. In one lazy piece, only the gather runs in any case.
+        whole = self._pieces is None or (lazy and self._pieces.gathers_at_once)
+        if whole and not self._sees_all:
             return self._attend_by_rows(region, queries, keys, values, sinks)
         if keys is not None and values is not None:
             self.write(region, keys, values)

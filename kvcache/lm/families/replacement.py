@@ -52,6 +52,10 @@ class LayerHistory:
     def __init__(self, layer: Any) -> None:
         self._layer, self.offset = layer, layer.offset
 
+    @property
+    def lazy(self) -> bool:
+        return self._layer.group.lazy
+
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
         return self._layer.update_and_fetch(keys, values)[0].update.attend(queries, **how)
 

@@ -87,9 +87,10 @@ class Sequence:
         main, *drafts = self.tracks
         for track in drafts:
             if chunk := self.tokens[track.n_fed : stop]:
-                track.feed(mx.minimum(mx.array(chunk), track.store.vocabulary - 1))
+                track.prefill(mx.minimum(mx.array(chunk), track.store.vocabulary - 1))
         if chunk := self.tokens[main.n_fed : stop]:
-            logits = main.feed(mx.array(chunk), **self._images(main, stop))
+            feed = main.feed if stop == end else main.prefill
+            logits: Any = feed(mx.array(chunk), **self._images(main, stop))
         states = [cache.state for track in self.tracks for cache in track.caches]
         if stop < end:
             mx.eval(states)

@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from ...errors import CacheOverflowError, RollbackError
 from ...pool import Lookup, Pool
-from .. import private
+from .. import callers, private
 from ..hooks import attachment_of
 from ..prompt_cache import PromptCache
 from ..seat import groups_in
@@ -157,10 +157,14 @@ class Track:
     n_fed: int
 
     def feed(self, tokens: mx.array, **more: Any) -> mx.array:
-        """The logits, `[tokens, vocabulary]`. They cost nothing unless they are evaluated."""
+        """The logits, `[tokens, vocabulary]`."""
         logits = self.store.forward(tokens[None], self.caches, **more)
         self.n_fed += tokens.size
         return logits[0]
+
+    @callers.prefilling
+    def prefill(self, tokens: mx.array, **more: Any) -> None:
+        self.feed(tokens, **more)
 
     def trim_to(self, n_tokens: int) -> None:
         if (extra := self.n_fed - n_tokens) > 0:

@@ -10,6 +10,8 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load
 from serving import served, tokens, until
 
+from kvcache import KVCache
+
 TOKEN = 1024  # bytes, in the tiny llama
 ENDLESS = 90_000
 
@@ -200,3 +202,16 @@ def test_newcomers_do_not_put_off_a_switch_for_ever(saved, check):
         passing.close()
         check(saved(seed=1), tokens(9), finish(switching))
         late.close()
+
+
+def test_only_chunks_whose_logits_are_dropped_attend_lazily(saved, check, monkeypatch):
+    lazy, attend = {}, KVCache.attend
+
+    def noting(cache, layer, queries, *args, **kwargs):
+        lazy[queries.shape[2]] = kwargs["lazy"]  # The last layer's stays.
+        return attend(cache, layer, queries, *args, **kwargs)
+
+    monkeypatch.setattr(KVCache, "attend", noting)
+    with served(saved(), "--max-bytes", "1MB", "--prefill-step-size", 200) as client:
+        check(saved(), tokens(300), client.ask(tokens(300)))
+    assert (lazy[200], lazy[100], lazy[1]) == (True, False, False)
