@@ -1,5 +1,6 @@
 """Attention over gathered keys and values, for the calls that the fused kernel does not cover."""
 
+from functools import lru_cache
 from typing import Any
 
 import mlx.core as mx
@@ -116,8 +117,14 @@ def scores_of(
     scores = scores.reshape(*queries.shape[:3], -1)
     if scoring.softcap is not None:
         capped = _capped if mx.default_device() == mx.cpu else _capped_at_once
-        scores = capped(scores, mx.array(scoring.softcap, mx.float32))
+        scores = capped(scores, _as_array(scoring.softcap))
     return scores if mask is None else mx.where(mask, scores, mx.finfo(scores.dtype).min)
+
+
+@lru_cache(maxsize=8)
+def _as_array(softcap: float) -> mx.array:
+    """Cached, or every layer of every step would allocate one."""
+    return mx.array(softcap, mx.float32)
 
 
 def _capped(scores: mx.array, softcap: mx.array) -> mx.array:
