@@ -31,6 +31,7 @@ FAULTS = [
     ("storage/chain.py", "self.allocator.unrefer(real(left))", "pass", "storage/test_pool"),
     ("storage/tree.py", "WIDTH + shared\n", "WIDTH + BLOCK_TOKENS\n", "storage/test_pool"),
     ("storage/arenas.py", "self.copy_pages(moves)", "pass", "storage/test_budget"),
+    ("storage/arenas.py", "not geometry.shifts(kind)", "True", "storage/test_page_copies"),
     ("storage/geometry.py", "= 0.95, 0.95", "= 0.5, 0.5", "storage/test_budget"),
     ("storage/worth.py", "[: Worth.NEEDED]", "[Worth.NEEDED :: -1]", "storage/test_eviction"),
     ("storage/worth.py", "_PATIENCE = 16", "_PATIENCE = 1", "storage/test_eviction"),

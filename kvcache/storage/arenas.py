@@ -1,7 +1,9 @@
 """The memory behind a pool: its buffers, how they grow and shrink, and copies of whole pages."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import product
 
 import mlx.core as mx
 
@@ -14,7 +16,7 @@ from ..spec.layout import Layout
 from ..spec.retention import BLOCK_TOKENS
 from ..targets.base import Allocation
 from ..targets.plan import Run
-from .blocks import BlockAllocator
+from .blocks import BYTES, BlockAllocator, Move
 from .geometry import MAX_RECORDS, Geometry
 from .rows import ArraySpecs
 
@@ -166,8 +168,21 @@ class Arenas:
             for source, target in zip(sources, targets, strict=True):
                 self.target.transfer(source, target, runs, 1, self.page_format)
 
-    def copy_pages(self, moves: Sequence[tuple[int, int]]) -> None:
-        self._transfer(self.allocations, self.allocations, moves)
+    def copy_pages(self, moves: Sequence[Move]) -> None:
+        """As bytes, or record by record where the records' places differ from page to page."""
+        geometry, as_bytes = self.geometry, []
+        as_records: dict[int, list[tuple[Run, Run]]] = defaultdict(list)
+        for old, new, kind in moves:
+            if kind == BYTES or not geometry.shifts(kind):
+                as_bytes.append((old, new))
+                continue
+            packing, heads = geometry.packings[kind], self.layout.kinds[kind].heads
+            n = packing.pieces_per_page * heads * packing.piece_tokens
+            first, to = (Run(0, geometry.page_start(kind, page), n, 1) for page in (old, new))
+            as_records[kind].append((first, to))
+        self._transfer(self.allocations, self.allocations, as_bytes)
+        for (kind, runs), arena in product(as_records.items(), self.allocations):
+            self.target.transfer(arena, arena, runs, 1, self.layout.kinds[kind].format)
 
     def pages_for(self, arrays: Sequence[mx.array]) -> int:
         return max(-(-packed_bytes(x.nbytes for x in arrays) // self.geometry.page_bytes), 1)

@@ -12,6 +12,7 @@ recount() builds them anew.
 """
 
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +21,16 @@ from .worth import Queues, Worth
 
 Blocks = NDArray[np.int64]
 NONE = -1
+BYTES = -1
 NO_BLOCKS: Blocks = np.zeros(0, np.int64)
+
+
+class Move(NamedTuple):
+    """A copy of one page, and the kind of its block."""
+
+    old: int
+    new: int
+    kind: int
 
 
 def real(blocks: Blocks) -> Blocks:
@@ -39,6 +49,7 @@ class BlockAllocator:
         self._long: dict[int, NDArray[np.int32]] = {}
         """The pages of blocks that are wider than `pages`, as checkpoints are."""
         self.size = np.zeros(0, np.int32)
+        self._kind = np.zeros(0, np.int16)
         self.ref_count = np.zeros(0, np.int32)
         self.claims = np.zeros(0, np.int32)
         self.worth = np.zeros(0, np.int8)
@@ -81,8 +92,11 @@ class BlockAllocator:
         size = self.size.item(block)
         return self._long[block] if size > self.pages.shape[1] else self.pages[block, :size]
 
-    def allocate(self, n_pages: int) -> int:
-        """A new block with one reference. The caller has checked that there is room."""
+    def allocate(self, n_pages: int, kind: int) -> int:
+        """A new block with one reference. The caller has checked that there is room.
+
+        It holds the rows of a `kind` of layer, or with BYTES a checkpoint.
+        """
         self.evict_down_to(self.n_pages - n_pages)
         block, pages = self._free_blocks.pop(), self._free_pages[: -n_pages - 1 : -1]
         del self._free_pages[-n_pages:]
@@ -90,6 +104,7 @@ class BlockAllocator:
             self._long[block] = np.array(pages, np.int32)
         else:
             self.pages[block, :n_pages] = pages
+        self._kind[block] = kind
         self.size[block], self.ref_count[block], self.worth[block] = n_pages, 1, Worth.MIDDLE
         self.live_pages += n_pages
         return block
@@ -168,18 +183,23 @@ class BlockAllocator:
         blocks = np.where(tags == NONE, 0, tags & 0xFFFFFFFF)
         return np.where(self._generation[blocks] == tags >> 32, blocks, NONE)
 
-    def moves_below(self, n_pages: int) -> list[tuple[int, int]]:
+    def moves_below(self, n_pages: int) -> list[Move]:
         """A free page under `n_pages` for each page in use from there on."""
-        free = set(self._free_pages)
-        high = [page for page in range(n_pages, self.n_pages) if page not in free]
-        return list(zip(high, sorted(free), strict=False))
+        high = sorted(
+            (page, self._kind.item(block))
+            for block in np.flatnonzero(self.size).tolist()
+            for page in self.pages_of(block).tolist()
+            if page >= n_pages
+        )
+        pairs = zip(high, sorted(self._free_pages), strict=False)
+        return [Move(old, new, kind) for (old, kind), new in pairs]
 
-    def resize(self, n_pages: int, moves: Iterable[tuple[int, int]] = ()) -> None:
+    def resize(self, n_pages: int, moves: Iterable[Move] = ()) -> None:
         """Follow the arenas to a new size, once they have made these `moves`."""
         new_place = np.arange(max(self.n_pages, self.pages.max(initial=0) + 1), dtype=np.int32)
-        for old, new in moves:
+        for old, new, _ in moves:
             new_place[old] = new
-        for name in ("pages", "size", "ref_count", "claims", "worth", "_generation"):
+        for name in ("pages", "size", "_kind", "ref_count", "claims", "worth", "_generation"):
             setattr(self, name, _padded(getattr(self, name), n_pages))
         long = {block: new_place[pages] for block, pages in self._long.items() if self.size[block]}
         self.pages, self._long, self.n_pages = new_place[self.pages], long, n_pages
@@ -197,7 +217,7 @@ class BlockAllocator:
     def recount(self, referred: Blocks, claimed: Blocks) -> None:
         """Start again from every reference and every claim that there is."""
         length = len(self.pages)  # resize() lengthens this one first.
-        for name in ("size", "worth", "_generation"):
+        for name in ("size", "_kind", "worth", "_generation"):
             setattr(self, name, _padded(getattr(self, name), length))
         self.ref_count = np.bincount(referred, minlength=length).astype(np.int32)
         self.claims = np.bincount(claimed, minlength=length).astype(np.int32)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..spec import recurrence
 from . import eviction
+from .blocks import BYTES
 from .rows import Checkpoint, PagedRow
 from .shared import Shared
 from .worth import Worth
@@ -34,7 +35,7 @@ def store(
     if not has_room(pool, n_pages, worth):
         return False
     row.keep_checkpoints([checkpoint for checkpoint in kept if checkpoint.offset not in dropped])
-    block = np.array([blocks.allocate(n_pages)])
+    block = np.array([blocks.allocate(n_pages, BYTES)])
     pool.arenas.write_arrays(block.item(), arrays)
     made = Checkpoint(offset, blocks.tags(block).item(), tuple((x.shape, x.dtype) for x in arrays))
     row.keep_checkpoints(sorted([made, *row.surviving_checkpoints()], key=attrgetter("offset")))

@@ -17,7 +17,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +32,7 @@ _DENSE_ENOUGH = 0.95, 0.95  # Packings this good are told apart by other merits.
 MAX_RECORDS = 2**31 - 1
 """In one arena, since page tables number them in 32 bits."""
 
+Pages = TypeVar("Pages", int, NDArray[np.int64])
 _Census = tuple[tuple[LayerSpec, int], ...]
 
 
@@ -134,11 +135,19 @@ class Geometry:
         """How many pieces a block of one layer is cut into."""
         return BLOCK_TOKENS // self.packings[kind].piece_tokens
 
+    def page_start(self, kind: int, page: Pages) -> Pages:
+        """The number of the first whole record in a page."""
+        return -(-page * self.arena_page_bytes // self._kinds[kind].format.record_bytes)
+
+    def shifts(self, kind: int) -> bool:
+        """Whether that record begins at another byte in one page than in the next."""
+        return self.arena_page_bytes % self._kinds[kind].format.record_bytes > 0
+
     def first_records(self, kind: int, pages: NDArray[np.int32]) -> NDArray[np.int32]:
         """From [blocks, pages], the first record of each piece: [pieces in time, members]."""
         spec, packing = self._kinds[kind], self.packings[kind]
         pieces = np.arange(packing.n_layers * BLOCK_TOKENS // packing.piece_tokens)
         page, place = np.divmod(pieces, packing.pieces_per_page)
-        starts = -(-pages.astype(np.int64) * self.arena_page_bytes // spec.format.record_bytes)
+        starts = self.page_start(kind, pages.astype(np.int64))
         records = starts[:, page] + place * spec.heads * packing.piece_tokens
         return records.astype(np.int32).reshape(-1, packing.n_layers)

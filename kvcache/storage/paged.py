@@ -15,7 +15,7 @@ from ..spec.positions import Ledger
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..targets.plan import Plan, RowPlan, Run
 from . import eviction
-from .blocks import NONE, real
+from .blocks import NONE, Move, real
 from .chain import Chain
 from .rows import PagedRow, Reservation
 from .shared import Shared
@@ -213,10 +213,10 @@ class PagedStore(Store):
         for need in needs:
             chain = need.chain
             fresh = [n for n in need.copied + need.added if n not in need.recycled]
-            made.append({number: blocks.allocate(chain.block_pages) for number in fresh})
+            made.append({number: blocks.allocate(chain.block_pages, need.kind) for number in fresh})
             for number in need.copied:
                 pair = blocks.pages[[chain.block(number), made[-1][number]], : chain.block_pages]
-                moves += pair.T.tolist()
+                moves += [Move(old, new, need.kind) for old, new in pair.T.tolist()]
         self.arenas.copy_pages(moves)
         for need, new in zip(needs, made, strict=True):
             chain = need.chain
@@ -253,7 +253,7 @@ class PagedStore(Store):
             lacking = [n for n in behind if n not in skipped and chain.block(n) == NONE]
             if self.pool.spare_room(len(lacking) * chain.block_pages, above):
                 if lacking:
-                    chain.put({number: blocks.allocate(chain.block_pages) for number in lacking})
+                    chain.put({n: blocks.allocate(chain.block_pages, need.kind) for n in lacking})
                 break
         else:
             skipped = behind
@@ -291,13 +291,13 @@ class PagedStore(Store):
                         chain.unsound = frozenset(
                             edge // BLOCK_TOKENS for edge in edges if edge % BLOCK_TOKENS
                         )
-                    wanted.append((chain, n_blocks(held) - chain.dropped))
-            n_pages = sum(chain.block_pages * n for chain, n in wanted)
+                    wanted.append((kind, chain, n_blocks(held) - chain.dropped))
+            n_pages = sum(chain.block_pages * n for _, chain, n in wanted)
             if n_pages > blocks.unpromised:
                 raise self.arenas.overflow("Loading", n_pages, blocks.unpromised)
             self.arenas.make_room(n_pages)
-            for chain, n in wanted:
-                made = [blocks.allocate(chain.block_pages) for _ in range(n)]
+            for kind, chain, n in wanted:
+                made = [blocks.allocate(chain.block_pages, kind) for _ in range(n)]
                 chain.blocks = np.array(made, np.int64)
 
     def of_rows(

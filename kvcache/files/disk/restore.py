@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import CacheFileError, DeviceMemoryError
 from ...spec.retention import BLOCK_TOKENS, n_blocks
 from ...storage import eviction
-from ...storage.blocks import NONE, real
+from ...storage.blocks import BYTES, NONE, real
 from ...storage.rows import Checkpoint, Landmarks
 from ...storage.shared import Shared
 from ...storage.tree import WIDTH, Key
@@ -90,9 +90,10 @@ class Restoration:
             pool.unregister(self._registration)
             return False
         for read in rows:
-            chains[read.kind].put({n: blocks.allocate(sizes[read.kind]) for n in read.numbers})
+            kind = read.kind
+            chains[kind].put({n: blocks.allocate(sizes[kind], kind) for n in read.numbers})
         if n_state:
-            chains[-1].put({0: blocks.allocate(n_state)})
+            chains[-1].put({0: blocks.allocate(n_state, BYTES)})
         self._offset, self._reads = offset, reads
         return True
 
