@@ -124,7 +124,7 @@ def _forced(n_new: int) -> Iterator[Result]:
 
 def _small_pieces(shape: Shape, history: int, n_new: int) -> Iterator[Result]:
     name = f"{_name(n_new, history, shape)}, small pieces"
-    with mock.patch.object(pieces, "budget", lambda: _MAC_BUDGET):
+    with mock.patch.object(pieces, "piece_bytes", lambda: _MAC_BUDGET):
         steps = _ours(shape, history, n_new), _stock(shape, history, n_new)
         yield Result(name, *_milliseconds(*steps), "ms")
         yield Result(f"{name}, temporaries", *map(_extra_mib, steps), "MiB", None, "smaller")

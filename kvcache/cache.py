@@ -127,7 +127,6 @@ class KVCache(CacheState):
         softcap: float | None = None,
         sinks: mx.array | None = None,
         latent: bool = False,
-        lazy: bool = False,
     ) -> mx.array:
         """Append `keys` and `values`, and give causal attention over what the layer holds.
 
@@ -140,9 +139,6 @@ class KVCache(CacheState):
         With `latent`, a query is `head_dim + value_dim` long and meets each key and value side by
         side, and the result is a weighted sum of the keys. That is multi-head latent attention,
         with the latent stored as the key and the rotary part as the value.
-
-        A long call starts to run at once, which bounds its memory. `lazy` is for a result that
-        will probably be dropped: it is then not computed, but if it is, nothing bounds its scores.
         """
         store, planner = self._live_store or self._store, self._planner
         if queries is None or sinks is not None:
@@ -161,8 +157,8 @@ class KVCache(CacheState):
                     queries = cast(queries, dtype)
                     if keys is not None and values is not None:
                         keys, values = cast(keys, dtype), cast(values, dtype)
-                out = step.attend(store.regions[layer], queries, keys, values, sinks, lazy)
-                planner.finish(layer, step, None if lazy else out)
+                out = step.attend(store.regions[layer], queries, keys, values, sinks)
+                planner.finish(layer, step, out)
             except BaseException:
                 planner.abandon(store)
                 raise

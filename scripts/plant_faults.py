@@ -16,10 +16,10 @@ ROOT = Path(__file__).parent.parent
 # File in kvcache/, right text, wrong text, and the test file that should notice.
 FAULTS = [
     ("targets/launcher.py", "  storage.ticket, *outputs =", "  _, *outputs =", "core/test_cache"),
-    ("targets/ops.py", "        _turn_back(source)\n", "", "step/test_rings_on_ops"),
-    ("targets/ops.py", "turn_to(-slot % slots)", "turn_to(-slot % 8)", "step/test_rings_on_ops"),
-    ("step/step.py", "lazy and self._pieces.gathers_at_once", "lazy", "step/test_pieces"),
-    ("lm/layer.py", "index == len(group.layers) - 1", "True", "lm/test_lm_dropped_logits"),
+    ("targets/ops.py", "= _in_order(source)", "= _arrays(source)", "step/test_rings_on_ops"),
+    ("targets/ops.py", " and plan.follows_write", "", "step/test_rings_on_ops"),
+    ("lm/layer.py", "self.index == len(self.group.layers) - 1", "True", "lm/test_lm_dropped"),
+    ("lm/callers.py", "names) is caches", "names) is not None", "lm/test_lm_dropped"),
     ("spec/positions.py", "keep < target < floor", "keep < target < floor - 1", "core/test_cache"),
     ("spec/retention.py", "return count > self.slack", "return count > 64", "step/test_attention"),
     ("spec/recurrence.py", "0) + STRIDE", "0) + 4 * STRIDE", "storage/test_checkpoints"),

@@ -285,8 +285,8 @@ class Attachment:
         if (stop := max(group.offsets) + n_tokens) > group.cache.capacity:
             self._let_a_draft_pass(group, stop)
         setup = self.setup
-        if n_tokens > 1 and setup.profile.ends_in_attention:
-            group.drops_logits = callers.drops_logits()
+        if n_tokens > 1 and setup.profile.ends_in_attention and callers.drops_logits(caches):
+            group.drops_logits = group.last_fits_a_piece(n_tokens)
         own = setup.recurrence.sites if setup.recurrence else ()
         call = functools.partial(self.model_class.__call__, *args, **kwargs)
         return forward.run(group, setup.profile.routed, own, n_tokens, call)

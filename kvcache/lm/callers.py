@@ -6,7 +6,8 @@ Programs import those functions by name, so they cannot be wrapped.
 import inspect
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from operator import attrgetter
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 from mlx_lm.generate import PromptProcessingBatch, generate_step, speculative_generate_step
@@ -15,15 +16,13 @@ from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 F = TypeVar("F", bound=Callable[..., Any])
 _SPECULATION = inspect.unwrap(speculative_generate_step)
 
-_prefilling: list[Callable[..., Any] | CodeType] = [
-    inspect.unwrap(generate_step),
-    PromptProcessingBatch.prompt,
-    *(
-        code
-        for code in _SPECULATION.__code__.co_consts
-        if getattr(code, "co_name", "") == "_prefill"
-    ),
-]
+_INNER = filter(inspect.iscode, _SPECULATION.__code__.co_consts)
+_prefilling: dict[CodeType, str] = {
+    inspect.unwrap(generate_step).__code__: "prompt_cache",
+    PromptProcessingBatch.prompt.__code__: "self.prompt_cache",
+    **{code: "cache" for code in _INNER if code.co_name == "_prefill"},
+}
+"""What drops the logits of its passes of several tokens, and where it has its caches."""
 
 
 def _frame_of(*functions: Callable[..., Any] | CodeType, within: int) -> FrameType | None:
@@ -51,15 +50,21 @@ def prompt_tokens_left() -> int | None:
     return None if total is None or done is None else total - done
 
 
-def prefilling(function: F) -> F:
-    """Mark a function that, like mlx-lm's own loops, drops the logits of its long passes."""
-    _prefilling.append(function)
-    return function
+def prefilling(method: F) -> F:
+    """Mark a method that feeds `self.caches` and drops the logits."""
+    _prefilling[method.__code__] = "self.caches"
+    return method
 
 
-def drops_logits() -> bool:
+def drops_logits(caches: Any) -> bool:
     """For a pass of several tokens. A wrong guess costs time or memory, never the answer."""
-    return _frame_of(*_prefilling, within=6) is not None
+    if (frame := _frame_of(*_prefilling, within=8)) is None:
+        return False
+    names = SimpleNamespace(**frame.f_locals)
+    try:  # A logits processor may be running a model of its own.
+        return attrgetter(_prefilling[frame.f_code])(names) is caches
+    except AttributeError:
+        return False
 
 
 def is_splitting_caches() -> bool:

@@ -14,7 +14,7 @@ from .provenance import RowFacts, Weights
 from .recurrent.sites import Arrays, Site, running
 from .recurrent.step import Step
 
-_BETWEEN_PASSES = dict.fromkeys(("running", "routed", "stepping", "drops_logits", "lazy"), False)
+_BETWEEN_PASSES = dict.fromkeys(("running", "routed", "stepping", "drops_logits"), False)
 
 
 def batch_shape(*given: Any) -> tuple[int, int]:

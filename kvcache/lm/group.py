@@ -13,6 +13,7 @@ from ..cache import KVCache
 from ..errors import RollbackError, StepError
 from ..layer_view import LayerView
 from ..spec.arguments import integer
+from ..spec.device import piece_bytes
 from ..spec.layout import check_bits
 from .provenance import RowFacts, Weights
 from .recurrent import history
@@ -59,8 +60,6 @@ class Group:
         """Whether the running model's attention comes to routing.py."""
         self.drops_logits = False
         """Whether nothing is likely to want this pass's result, once every layer has its keys."""
-        self.lazy = False
-        """Whether such a pass has come that far."""
         self.reused_layers: frozenset[int] = frozenset()
         """Layers whose keys later layers attend to as well."""
         self.mask_rank = 4
@@ -189,7 +188,7 @@ class Group:
         other = copy.copy(self)
         other.batched, other.stops, other.rounds, other.fetched = batched, None, Rounds(), {}
         other.running = other.routed = other.stepping = other.hides_trim = False
-        other.drops_logits = other.lazy = False
+        other.drops_logits = False
         self._sharers.add(other)
         return other
 
@@ -359,6 +358,14 @@ class Group:
         """The next calls feed these many real tokens to each row, then padding. None ends that."""
         offsets = self.offsets
         self.stops = None if lengths is None else [*map(add, offsets, lengths)]
+
+    def last_fits_a_piece(self, n_tokens: int) -> bool:
+        """Whether all that a call sees in the last layer may be gathered at once."""
+        view, dtype = self.layers[-1], self.cache.options["dtype"]
+        seen = sum(min(held, view.window or held) + n_tokens for held in view.offsets)
+        return (
+            seen * view.n_kv_heads * (view.head_dim + view.value_dim) * dtype.size <= piece_bytes()
+        )
 
     def real_lengths(self, n_tokens: int) -> list[int] | None:
         if self.stops is None:

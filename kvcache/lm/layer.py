@@ -35,19 +35,26 @@ class KVCacheLayer(Seat):
             if keys.shape[0] != group.n_rows == 1 and self.empty() and not group.batched:
                 group.select([0] * keys.shape[0])
             group.owned()
-        if group.drops_logits:
-            group.lazy = index == len(group.layers) - 1
         update = Update(group, index, keys, values)
-        deferred = group.routed
+        deferred = group.routed and not (group.drops_logits and self.goes_unused(keys.shape[2]))
         if index in group.reused_layers:
             group.fetched[index] = update
             # A long call overwrites part of a ring before the next layer could attend to it.
             sliding = self.view.window is not None
-            deferred &= not (sliding and keys.shape[2] > LEAST_SLACK)
+            deferred &= not (sliding and (keys.shape[2] > LEAST_SLACK or group.drops_logits))
         if not deferred:
             return update.fetch()
         group.deferred = update
         return StandIn(update, 0), StandIn(update, 1)
+
+    def goes_unused(self, n_tokens: int) -> bool:
+        """In a pass whose logits are dropped: whether to leave this layer to the model's attention.
+
+        That is lazy, and so never runs, where KVCache.attend() starts at once. But a few tokens
+        attend in less time than it takes to gather, unless later layers would have to run too.
+        """
+        last = self.index == len(self.group.layers) - 1
+        return last and (n_tokens > LEAST_SLACK or self.index in self.group.reused_layers)
 
     def keys_and_values(self) -> tuple[Any, Any]:
         update = self.group.fetched.get(self.index)

@@ -46,7 +46,6 @@ class Update:
             softcap=softcap,
             sinks=sinks,
             latent=latent,
-            lazy=group.lazy,
         )
         # Submitting puts new recurrent state beside the old, a copy that rollback=0 rules out.
         due = self.layer in group.quarters and keys is not None

@@ -27,6 +27,12 @@ def largest_buffer() -> int:
     return _limits()[1]
 
 
+@cache
+def piece_bytes() -> int:
+    """What a long call may gather at a time. A larger GPU has more memory, and more to fill."""
+    return min(largest_buffer() // 32, 2**30)
+
+
 def free_memory() -> int:
     return max(0, _limits()[0] - mx.get_active_memory())
 

@@ -7,12 +7,12 @@ weights, without which such parts cannot be joined, so they are spelled out.
 
 import io
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import pairwise
 
 import mlx.core as mx
 
-from ..spec.device import largest_buffer
+from ..spec.device import piece_bytes
 from ..spec.layout import LayerSpec
 from ..targets.base import Region, Scoring, Seen, Target
 from ..targets.plan import Plan, RowPlan
@@ -20,12 +20,6 @@ from .attention import causal_attention, scores_of, weighted, without_gaps
 
 _TILE = 64  # Tokens are cut at multiples of this, since ragged matrix products are slower.
 _ADVANCE = 1  # Pieces that may be running while the next is built.
-
-
-@cache
-def budget() -> int:
-    """The bytes of a piece. A larger GPU has more memory, and needs more work to fill it."""
-    return min(largest_buffer() // 32, 2**30)
 
 
 def stock_fuses(spec: LayerSpec, n_heads: int, n_queries: int, n_keys: int) -> bool:
@@ -66,16 +60,10 @@ class Pieces:
     @property
     def needed(self) -> bool:
         """Whether the call is too large for one piece."""
-        rows, most = self._plan.rows, budget() // self._plan.spec.heads
+        rows, most = self._plan.rows, piece_bytes() // self._plan.spec.heads
         if sum(self._token_bytes(row) * (row.start + row.count) for row in rows) <= most:
             return False
         return sum(map(self._head_bytes, rows)) > most
-
-    @cached_property
-    def gathers_at_once(self) -> bool:
-        """Whether the history alone, without its scores, fits one piece."""
-        n_tokens = sum(row.start + row.count for row in self._plan.rows if row.count)
-        return n_tokens * self._plan.spec.heads * self._gathered <= budget()
 
     def _token_bytes(self, row: RowPlan) -> int:
         """For one head, when spelled out."""
@@ -97,7 +85,7 @@ class Pieces:
             if not row.count:
                 rows.append(mx.zeros((1, *queries.shape[1:3], out_dim), queries.dtype))
                 continue
-            fitting = budget() // max(self._head_bytes(row), 1)
+            fitting = piece_bytes() // max(self._head_bytes(row), 1)
             n = max(n for n in range(1, heads + 1) if heads % n == 0 and n <= max(fitting, 1))
             outputs = []
             for head in range(0, heads, n):
@@ -156,7 +144,7 @@ class Pieces:
         self, region: Region, row: RowPlan, head: int, queries: mx.array, sinks: mx.array | None
     ) -> mx.array:
         size, end = (
-            max(budget() // self._token_bytes(row) // _TILE, 1) * _TILE,
+            max(piece_bytes() // self._token_bytes(row) // _TILE, 1) * _TILE,
             row.start + row.count,
         )
         seen_by_all = row.start // _TILE * _TILE

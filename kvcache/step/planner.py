@@ -88,9 +88,8 @@ class Planner:
 
     def abandon(self, store: Store) -> None:
         """After a call has failed: leave no launch pending that only this thread could start."""
-        if self._ledger.mid_step or store.shared:
-            with suppress(ValueError):  # Under a transform, where nothing was launched.
-                store.submit()
+        with suppress(ValueError):  # Under a transform, where nothing was launched.
+            store.submit()
 
     def _plan(self, store: Store, layer: int, call: Call) -> Step:
         kind = self._kind_of[layer]

@@ -103,7 +103,9 @@ class Step:
 
     @cached_property
     def _read_plan(self) -> Plan:
-        return self._plan(writing=False)
+        plan = self._plan(writing=False)
+        plan.follows_write = self.writes and not self._from_inputs
+        return plan
 
     @cached_property
     def _pieces(self) -> Pieces | None:
@@ -166,7 +168,6 @@ class Step:
         keys: mx.array | None,
         values: mx.array | None,
         sinks: mx.array | None,
-        lazy: bool,
     ) -> mx.array:
         if self.fused:
             if self._fused_plan is None:
@@ -174,9 +175,7 @@ class Step:
             return self.store.target.attend(
                 region, self._fused_plan, self.scoring, queries, keys, values, sinks
             )
-        # Pieces run as they are built. In one lazy piece, only the gather runs in any case.
-        whole = self._pieces is None or (lazy and self._pieces.gathers_at_once)
-        if whole and not self._sees_all:
+        if not self._sees_all and self._pieces is None:
             return self._attend_by_rows(region, queries, keys, values, sinks)
         if keys is not None and values is not None:
             self.write(region, keys, values)

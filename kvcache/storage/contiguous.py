@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -26,6 +26,11 @@ def rung(n_tokens: int) -> int:
     power = 1 << max(n_tokens - 1, 0).bit_length()
     step = power if power <= _DOUBLING_ENDS else power // 8
     return max(-(-n_tokens // step), 1) * step
+
+
+def _submit_all(stores: Iterable[Store]) -> None:
+    for store in stores:
+        store.submit()
 
 
 class ContiguousStore(Store):
@@ -181,19 +186,26 @@ class ContiguousStore(Store):
         longest = max(ledger.offsets)
         made = ContiguousStore(self.layout, self.target, len(rows), capacity, self.reserve, longest)
         made.origins = [store.origins[row] for store, row in rows]
+        stores = {made, *(store for store, _ in rows)}
+        try:
+            made._copy_rows(rows, ledger)
+            _submit_all(stores)
+        except BaseException:  # The sources' tickets have moved on, and may go to another thread.
+            _submit_all(stores)
+            raise
+        return made
+
+    def _copy_rows(self, rows: Sequence[tuple[Any, int]], ledger: Ledger) -> None:
         for layer, spec in enumerate(self.layout.layers):
             moves: dict[ContiguousStore, list[tuple[Run, Run]]] = {}
             for new_row, (store, row) in enumerate(rows):
                 for positions in ledger.layers[layer].ranges(new_row):
                     old, new = (
                         store.runs(layer, row, positions),
-                        made.runs(layer, new_row, positions),
+                        self.runs(layer, new_row, positions),
                     )
                     moves.setdefault(store, []).extend(zip(old, new, strict=True))
             for store, some in moves.items():
                 if some:
-                    source, target = store.regions[layer].allocation, made.regions[layer].allocation
+                    source, target = store.regions[layer].allocation, self.regions[layer].allocation
                     self.target.transfer(source, target, some, spec.heads, spec.format)
-        for store in {made, *(store for store, _ in rows)}:
-            store.submit()
-        return made

@@ -114,7 +114,10 @@ class Target(ABC):
         n_strips: int,
         record_format: Records,
     ) -> None:
-        """Copy runs of equal length, each over `n_strips` consecutive strips."""
+        """Copy runs of equal length, each over `n_strips` consecutive strips.
+
+        The target is a pool's, or no step has run on it yet.
+        """
 
     def paged_region(self, allocation: Allocation, member: int) -> Region:
         on_device = self.upload([member, *[0] * 7])

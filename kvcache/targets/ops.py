@@ -37,23 +37,14 @@ class _Planes(Allocation):
         self.turn = 0
         """How many places further round than its number each slot of a ring lies."""
 
-    def turn_to(self, turn: int) -> None:
-        if shift := turn - self.turn:
-            keys, values = (mx.roll(x, shift, axis=2) for x in (self.buffer, self.values))
-            self.buffer, self.values, self.turn = keys, values, turn  # Ctrl-C cannot split this.
+    def turned(self, turn: int) -> tuple[mx.array, mx.array]:
+        shift = turn - self.turn
+        return mx.roll(self.buffer, shift, axis=2), mx.roll(self.values, shift, axis=2)
 
-    def window(self, slot: int, length: int) -> list[mx.array]:
-        """Views of so many slots of a ring that keeps no first tokens, in every strip.
-
-        Joining the halves of a window would copy it at every step. So the ring is turned until
-        the window comes first, and the window then slides through the slack with no copy.
-        """
-        slots = self.buffer.shape[2]
-        if (slot + self.turn) % slots + length > slots:
-            self.turn_to(-slot % slots)
-        first = (slot + self.turn) % slots
-        place = np.s_[:, :, first : first + length]
-        return [self.buffer[place], self.values[place]]
+    def bring_to_front(self, slot: int) -> None:
+        """For a ring that keeps no first tokens."""
+        turn = -slot % self.buffer.shape[2]
+        (self.buffer, self.values), self.turn = self.turned(turn), turn  # Ctrl-C cannot split this.
 
     @property
     def ticket(self) -> mx.array:  # type: ignore[override]
@@ -68,14 +59,16 @@ def _arrays(allocation: Allocation) -> tuple[mx.array, ...]:
     return (allocation.buffer,)
 
 
-def _turn_back(allocation: Allocation) -> None:
-    if isinstance(allocation, _Planes):
-        allocation.turn_to(0)
+def _in_order(allocation: Allocation) -> tuple[mx.array, ...]:
+    """_arrays() for reading, with every slot at its own number."""
+    if isinstance(allocation, _Planes) and allocation.turn:
+        return allocation.turned(0)
+    return _arrays(allocation)
 
 
 def _whole_records(allocation: Allocation) -> mx.array:
     if isinstance(allocation, _Planes):
-        return mx.concatenate([allocation.buffer, allocation.values], axis=-1)[0]
+        return mx.concatenate(list(_in_order(allocation)), axis=-1)[0]
     return allocation.buffer
 
 
@@ -144,6 +137,14 @@ def _blocks(rows: Sequence[RowPlan], heads: int) -> list[tuple[slice, slice, Row
     ]
 
 
+def _runs(
+    first: int, stop: int, keep: int, phase: int, slots: int, turn: int
+) -> list[tuple[int, int]]:
+    if turn:
+        first, stop, phase = 0, stop - first, (first + phase + turn) % slots
+    return ring_runs(first, stop, keep, phase, slots)
+
+
 # These two are cached because every layer of a step asks for the same.
 @lru_cache(maxsize=16)
 def _writes(
@@ -153,10 +154,7 @@ def _writes(
     writes: list[tuple[Index | None, Index, int]] = []
     for own, strips, row in _blocks(rows, heads):
         for first, stop in _stored_pieces(row):
-            runs = ring_runs(row.start + first, row.start + stop, keep, row.phase, slots)
-            if turn:
-                runs = ring_runs(0, stop - first, 0, (runs[0][0] + turn) % slots, slots)
-            for slot, n in runs:
+            for slot, n in _runs(row.start + first, row.start + stop, keep, row.phase, slots, turn):
                 whole = own == slice(None) and n == n_tokens
                 part = None if whole else np.s_[own, :, first : first + n]
                 writes.append((part, np.s_[..., strips, slot : slot + n, :], n))
@@ -166,16 +164,35 @@ def _writes(
 
 @lru_cache(maxsize=16)
 def _reads(
-    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, length: int
+    rows: tuple[RowPlan, ...], heads: int, keep: int, slots: int, turn: int, length: int
 ) -> list[list[Index]]:
     """For each block of rows, the places of its first `length` local positions."""
     return [
         [
             np.s_[..., strips, slot : slot + n, :]
-            for slot, n in ring_runs(0, length, keep, row.phase, slots)
+            for slot, n in _runs(0, length, keep, row.phase, slots, turn)
         ]
         for _, strips, row in _blocks(rows, heads)
     ]
+
+
+def _places(allocation: Allocation, plan: Plan, length: int) -> list[list[Index]]:
+    """_reads(), after turning a ring whose window has come round, if that spares later copies.
+
+    Joining the window's halves would copy it at every step. Once it comes first, it slides through
+    the slack with none. Only a call that writes may do this, as no other is sure to be submitted.
+    """
+    heads, keep = plan.spec.heads, plan.spec.retention.keep
+    strips, slots = allocation.buffer.shape[-3:-1]
+    ring = tuple(plan.rows), heads, keep, slots
+    if not isinstance(allocation, _Planes):
+        return _reads(*ring, 0, length)
+    reads = _reads(*ring, allocation.turn, length)
+    in_halves = len(reads[0]) > 1 and len(reads) == 1 and not keep
+    if in_halves and plan.follows_write and len(plan.rows) * heads == strips:
+        allocation.bring_to_front(plan.rows[0].phase)
+        return _reads(*ring, allocation.turn, length)
+    return reads
 
 
 def _join(arrays: list[mx.array], axis: int) -> mx.array:
@@ -271,28 +288,23 @@ class OpsTarget(Target):
 
     def _stored(self, region: Region, plan: Plan, length: int) -> list[mx.array]:
         """The first `length` local positions of each array, as [rows, heads, tokens, ...]."""
-        spec, allocation, n_rows = plan.spec, region.allocation, len(plan.rows)
+        spec, allocation = plan.spec, region.allocation
         if plan.table is not None:
             wanted = mx.stack([_paged_records(region, plan, row, 0, length) for row in plan.rows])
             records = _take(allocation.buffer, wanted, spec.format.record_bytes)
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
             return [records]
-        rows, keep = tuple(plan.rows), spec.retention.keep
-        strips, slots = allocation.buffer.shape[-3:-1]
-        alike = n_rows == 1 or len(_blocks(rows, spec.heads)) == 1
-        if alike and n_rows * spec.heads == strips and not keep and isinstance(allocation, _Planes):
-            stored = allocation.window(rows[0].phase, length)
+        reads, arrays = _places(allocation, plan, length), _arrays(allocation)
+        if len(reads) == len(reads[0]) == 1:
+            stored = [array[reads[0][0]] for array in arrays]
         else:
-            _turn_back(allocation)
-            reads = _reads(rows, spec.heads, keep, slots, length)
             stored = [
-                _join([_join([x[at] for at in own], -2) for own in reads], -3)
-                for x in _arrays(allocation)
+                _join([_join([x[at] for at in own], -2) for own in reads], -3) for x in arrays
             ]
-        if n_rows == 1 and len(stored) == 2:
+        if len(plan.rows) == 1 and len(arrays) == 2:
             return stored
-        return [x.reshape(n_rows, spec.heads, length, -1) for x in stored]
+        return [x.reshape(len(plan.rows), spec.heads, length, -1) for x in stored]
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         # An evaluation that is still running refers to the buffer, and the next write would copy.
@@ -313,8 +325,6 @@ class OpsTarget(Target):
         record_format: Records,
     ) -> None:
         old, new = zip(*moves, strict=True)
-        _turn_back(source)
-        _turn_back(target)
         if len(moves) == 1 and isinstance(record_format, Opaque):  # Maybe a whole arena.
             first, to = moves[0]
             piece = source.buffer[first.slot : first.slot + first.length]
@@ -334,7 +344,7 @@ class OpsTarget(Target):
             else:
                 target.buffer = target.ticket = _put(target.buffer, places, records)
         else:
-            sources, targets = _arrays(source), _arrays(target)
+            sources, targets = _in_order(source), _arrays(target)
             for (strip, slot, length, _), to in moves:
                 pieces = [
                     x[..., strip : strip + n_strips, slot : slot + length, :] for x in sources

@@ -69,6 +69,8 @@ class Plan:
     table: mx.array | None = None
     """On a pool: the first record of each piece, [rows, pieces in time, layers in an arena]."""
     piece_tokens: int = 0
+    follows_write: bool = False
+    """For a gather: whether its call has just written to the layer."""
     prepared: dict[str, Prepared] = field(default_factory=dict)
     """By operation, what the first layer worked out from this plan, kept for the others."""
     launches: dict[str, Launches] = field(default_factory=dict)

@@ -27,7 +27,7 @@ def budget(monkeypatch):
         return part(self, row, head, n_heads, first, stop)
 
     def set_to(n_bytes):
-        monkeypatch.setattr(pieces, "budget", lambda: n_bytes)
+        monkeypatch.setattr(pieces, "piece_bytes", lambda: n_bytes)
         monkeypatch.setattr(pieces.Pieces, "_part", noting)
         return parts
 
@@ -92,34 +92,6 @@ def test_the_temporary_does_not_grow_with_the_history(target, budget, paged):
         peaks.append(peak_of(lambda cache=cache: cache.attend(0, queries, softcap=9)))
     # A GPU holds all that two pieces compute until they end. At once, the longer takes 4 MiB.
     assert max(peaks) < 6 * 128 * KIB
-
-
-def test_a_lazy_result_is_right_and_costs_no_scores_unless_it_is_evaluated(make, budget):
-    parts, pair = budget(2**20), Pair(make, dtype=F32, heads=(16, 1))
-    pair.cache.capacity = 1200
-    pair.append(1000)
-    tokens = [*map(to_mlx, pair.tokens(100))]
-    mx.eval(pair.cache.state, tokens)
-
-    def dropping():
-        pair.cache.attend(0, *tokens, lazy=True)
-        return pair.cache.state
-
-    assert peak_of(dropping) < 16 * 100 * 1100 * 4 / 4
-    pair.cache.trim(100)
-    got = pair.cache.attend(0, *tokens, lazy=True)
-    pair.cache.trim(100)
-    pair.cache.append(0, tokens[2], tokens[1])  # It must not see what overwrites its tokens.
-    pair.cache.trim(100)
-    assert not parts
-    assert mx.allclose(got, pair.cache.attend(0, *tokens), atol=1e-5) and parts
-
-
-def test_a_lazy_call_never_gathers_more_than_a_piece(make, budget):
-    parts, pair = budget(1), Pair(make, dtype=F32, key_bits=8, value_bits=8)
-    pair.append(100)
-    pair.cache.attend(0, *map(to_mlx, pair.tokens(20)), lazy=True)
-    assert parts
 
 
 def test_stock_attention_is_known_to_fuse_where_it_does():

@@ -1,5 +1,7 @@
 """`ops` turns a ring now and then, so that attention can take the window where it lies."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -48,21 +50,27 @@ def test_every_call_finds_the_tokens_of_a_turned_ring(seed):
                 assert_holds(pair.cache, pair.reference)
 
 
-def test_an_interrupted_turn_loses_nothing():
-    def set_up():
-        cache = feed(new_cache(window=20, target="ops"), range(50))
-        assert held(cache) == [*range(30, 50)]
-        return feed(cache, range(50, 66))
+def decode(cache):
+    token = numbered(cache.offsets)
+    mx.eval(cache.attend(0, token, token, -token))
+    return cache
 
-    def action(cache):
-        token = numbered([66])
-        cache.attend(0, token, token, -token)
-        cache.append(0, numbered([67]), -numbered([67]))
-        cache.read(0)
-        cache.fork()
+
+@pytest.mark.parametrize(
+    "action",
+    [decode, KVCache.fork, lambda cache: cache.run_step(cache.attend, 0, numbered([0]))],
+    ids=["a step", "a fork", "a result that is dropped"],
+)
+def test_another_thread_finds_the_ring_whole_after_any_interrupt(action):
+    def set_up():
+        cache = decode(feed(new_cache(window=20, target="ops"), range(49)))
+        assert cache._store.regions[0].allocation.turn
+        return feed(cache, range(50, 67))  # The window has come round again.
 
     def check(cache):
         cache.trim(0)
-        assert held(cache) == [*range(cache.offsets[0] - 20, cache.offsets[0])]
+        end = cache.offsets[0]
+        assert thread.submit(held, cache).result() == [*range(end - 20, end)]
 
-    assert interrupt_everywhere(set_up, action, check) > 100
+    with ThreadPoolExecutor(1) as thread:
+        assert interrupt_everywhere(set_up, action, check) > 50

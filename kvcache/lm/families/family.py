@@ -13,10 +13,6 @@ class History(Protocol):
 
     offset: int | mx.array
 
-    @property
-    def lazy(self) -> bool:
-        """After extend(): whether the result will probably be dropped, so nothing should run."""
-
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
         """KVCache.attend(), without its `layer` and `lengths`."""
 

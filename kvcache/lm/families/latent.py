@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..masks import CausalMask
 from .family import History, join_heads, split_heads
 
 _PIECE_SCORES = 2**27  # of all rows and heads, at a time
@@ -36,10 +37,9 @@ def _keys_and_values(module: Any, latent: mx.array, rotary: mx.array) -> tuple[m
 
 
 def _expanded(
-    module: Any, history: History, queries: mx.array, latent: mx.array, rotary: mx.array
+    module: Any, queries: mx.array, latent: mx.array, rotary: mx.array, mask: CausalMask
 ) -> mx.array:
     """Attention over pieces of the history, so that no temporary grows with it."""
-    latent, rotary, mask = history.extend(latent, rotary)
     n_queries, n_keys = queries.size // queries.shape[3], latent.shape[2]
     # Matrix products are slower on odd sizes.
     step = min(max(_PIECE_SCORES // n_queries // _LEAST_PIECE, 1) * _LEAST_PIECE, _LARGEST_PIECE)
@@ -60,9 +60,8 @@ def _expanded(
         before, (out, total) = out, _merged(out, total, weights @ values, *tops)
         # A GPU keeps every temporary until its batch of work ends. So two pieces run at most.
         del keys, values, scores, weights
-        if not history.lazy:
-            mx.async_eval(out, total)
-            mx.eval(before)
+        mx.async_eval(out, total)
+        mx.eval(before)
     return out.astype(queries.dtype)
 
 
@@ -107,7 +106,7 @@ def _heads(
         position, rotary = (module.rope(y, history.offset) for y in (position, rotary))
     if history.extends(module, x.shape[1], _expands):
         queries = mx.concatenate([content, position], axis=-1)
-        return _expanded(module, history, queries, latent, rotary)
+        return _expanded(module, queries, *history.extend(latent, rotary))
     absorbed = mx.concatenate([module.embed_q(content), position], axis=-1)
     summed = history.attend(absorbed, latent, rotary, scale=module.scale, latent=True)
     return module.unembed_out(summed)

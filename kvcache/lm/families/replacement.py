@@ -40,7 +40,9 @@ class Replaced(nn.Module):
         group = getattr(cache, "group", None)
         if cache is None or group is None or not group.routed:
             return self.own_class.__call__(self, *args, **kwargs)
-        if is_causal(mask, group.layers[cache.index].window, arguments["x"].shape[1]):
+        n_tokens = arguments["x"].shape[1]
+        unused = group.drops_logits and cache.goes_unused(n_tokens)
+        if not unused and is_causal(mask, group.layers[cache.index].window, n_tokens):
             return self.run_family(arguments, LayerHistory(cache))
         mask = mask.value if isinstance(mask, CausalMask) else mask
         return self.own_class.__call__(self, **arguments | {"mask": mask, "cache": _Eager(cache)})
@@ -51,10 +53,6 @@ class LayerHistory:
 
     def __init__(self, layer: Any) -> None:
         self._layer, self.offset = layer, layer.offset
-
-    @property
-    def lazy(self) -> bool:
-        return self._layer.group.lazy
 
     def attend(self, queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
         return self._layer.update_and_fetch(keys, values)[0].update.attend(queries, **how)

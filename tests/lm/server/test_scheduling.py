@@ -1,6 +1,7 @@
 """Who waits, who passes and who pauses, and switching models within one budget."""
 
 import json
+from collections import defaultdict
 
 import mlx.core as mx
 import pytest
@@ -204,14 +205,14 @@ def test_newcomers_do_not_put_off_a_switch_for_ever(saved, check):
         late.close()
 
 
-def test_only_chunks_whose_logits_are_dropped_attend_lazily(saved, check, monkeypatch):
-    lazy, attend = {}, KVCache.attend
+def test_the_last_layer_attends_only_where_its_logits_are_used(saved, check, monkeypatch):
+    layers, attend = defaultdict(set), KVCache.attend
 
     def noting(cache, layer, queries, *args, **kwargs):
-        lazy[queries.shape[2]] = kwargs["lazy"]  # The last layer's stays.
+        layers[queries.shape[2]].add(layer)
         return attend(cache, layer, queries, *args, **kwargs)
 
     monkeypatch.setattr(KVCache, "attend", noting)
     with served(saved(), "--max-bytes", "1MB", "--prefill-step-size", 200) as client:
         check(saved(), tokens(300), client.ask(tokens(300)))
-    assert (lazy[200], lazy[100], lazy[1]) == (True, False, False)
+    assert layers[100] == layers[1] == layers[200] | {max(layers[1])} != layers[200]
