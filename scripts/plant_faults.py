@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 FAULTS = [
     ("targets/launcher.py", "  storage.ticket, *outputs =", "  _, *outputs =", "core/test_cache"),
     ("targets/ops.py", "= _in_order(source)", "= _arrays(source)", "step/test_rings_on_ops"),
-    ("targets/ops.py", " and plan.follows_write", "", "step/test_rings_on_ops"),
+    ("targets/ops.py", " and plan.follows_write", "", "core/test_handover"),
     ("lm/layer.py", "self.index == len(self.group.layers) - 1", "True", "lm/test_lm_dropped"),
     ("lm/callers.py", "names) is caches", "names) is not None", "lm/test_lm_dropped"),
     ("spec/positions.py", "keep < target < floor", "keep < target < floor - 1", "core/test_cache"),
@@ -25,6 +25,7 @@ FAULTS = [
     ("spec/recurrence.py", "0) + STRIDE", "0) + 4 * STRIDE", "storage/test_checkpoints"),
     ("spec/device.py", '"max_recommended_working_set_size", ', "", "storage/test_budget"),
     ("cache.py", "= REWINDING, None", "= None, None", "core/test_interrupts"),
+    ("storage/contiguous.py", "BaseException:  #", "OSError:  #", "core/test_handover"),
     ("storage/shared.py", "if unsound:", "if False:", "core/test_interrupts"),
     ("storage/shared.py", "origin.epoch < max", "origin.epoch + 9 < max", "storage/test_origins"),
     ("storage/blocks.py", " or self.claims.item(block) > 0", "", "storage/test_pool_machine"),

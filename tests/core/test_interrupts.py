@@ -72,7 +72,6 @@ def check(state, offsets, other_thread):
                 offsets = [0]
     if cache is not None:
         assert cache.offsets[0] in offsets
-        other_thread.submit(assert_right, cache).result(timeout=20)
         assert_right(step(cache, 3))
     if pool is not None:
         assert_counts_agree(pool)

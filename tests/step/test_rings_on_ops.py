@@ -1,13 +1,10 @@
 """`ops` turns a ring now and then, so that attention can take the window where it lies."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import mlx.core as mx
 import numpy as np
 import pytest
 from attention_pair import Pair
-from interrupts import interrupt_everywhere
-from support import F32, active_memory, assert_holds, feed, held, new_cache, numbered
+from support import F32, active_memory, assert_holds, new_cache
 
 from kvcache import KVCache
 
@@ -48,29 +45,3 @@ def test_every_call_finds_the_tokens_of_a_turned_ring(seed):
                 pair.check(2, [1, 2])
             case _:
                 assert_holds(pair.cache, pair.reference)
-
-
-def decode(cache):
-    token = numbered(cache.offsets)
-    mx.eval(cache.attend(0, token, token, -token))
-    return cache
-
-
-@pytest.mark.parametrize(
-    "action",
-    [decode, KVCache.fork, lambda cache: cache.run_step(cache.attend, 0, numbered([0]))],
-    ids=["a step", "a fork", "a result that is dropped"],
-)
-def test_another_thread_finds_the_ring_whole_after_any_interrupt(action):
-    def set_up():
-        cache = decode(feed(new_cache(window=20, target="ops"), range(49)))
-        assert cache._store.regions[0].allocation.turn
-        return feed(cache, range(50, 67))  # The window has come round again.
-
-    def check(cache):
-        cache.trim(0)
-        end = cache.offsets[0]
-        assert thread.submit(held, cache).result() == [*range(end - 20, end)]
-
-    with ThreadPoolExecutor(1) as thread:
-        assert interrupt_everywhere(set_up, action, check) > 50
