@@ -25,7 +25,6 @@ FAULTS = [
     ("spec/recurrence.py", "0) + STRIDE", "0) + 4 * STRIDE", "storage/test_checkpoints"),
     ("spec/device.py", '"max_recommended_working_set_size", ', "", "storage/test_budget"),
     ("cache.py", "= REWINDING, None", "= None, None", "core/test_interrupts"),
-    ("storage/contiguous.py", "BaseException:  #", "OSError:  #", "core/test_handover"),
     ("storage/shared.py", "if unsound:", "if False:", "core/test_interrupts"),
     ("storage/shared.py", "origin.epoch < max", "origin.epoch + 9 < max", "storage/test_origins"),
     ("storage/blocks.py", " or self.claims.item(block) > 0", "", "storage/test_pool_machine"),

@@ -23,7 +23,7 @@ from .hooks import attachment_of, hook, unhook
 from .layer import KVCacheLayer, LayerList
 from .looks import Looks, kinds_of, places_of_sites
 from .probe import Profile, probe
-from .provenance import RowFacts, Weights, parameters_of, reassigned
+from .provenance import RowFacts, Weights, parameters_of, put_back, reassigned
 from .recurrent import sites
 from .recurrent.probe import probe_state
 from .report import PoolSource, Report
@@ -256,10 +256,12 @@ class Attachment:
         # Gemma 3n casts and clips some weights in every pass. That makes them no other weights.
         kept = [(module, key, module[key]) for module, key in self.setup.reassigned]
         try:
-            return self._run(*args, **kwargs)
-        finally:
-            for module, key, array in kept:
-                module[key] = array
+            result = self._run(*args, **kwargs)
+            put_back(kept)
+        except BaseException:  # Ctrl-C may come in the middle of putting them back, too.
+            put_back(kept)
+            raise
+        return result
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         caches = kwargs.get("cache", args[2] if len(args) > 2 else None)
@@ -285,11 +287,12 @@ class Attachment:
         if (stop := max(group.offsets) + n_tokens) > group.cache.capacity:
             self._let_a_draft_pass(group, stop)
         setup = self.setup
-        if n_tokens > 1 and setup.profile.ends_in_attention and callers.drops_logits(caches):
-            group.drops_logits = group.last_fits_a_piece(n_tokens)
+        if not setup.profile.routed:
+            setup.refuse_shifted_keys(group)
+        dropped = n_tokens > 1 and setup.profile.ends_in_attention and callers.drops_logits(caches)
         own = setup.recurrence.sites if setup.recurrence else ()
         call = functools.partial(self.model_class.__call__, *args, **kwargs)
-        return forward.run(group, setup.profile.routed, own, n_tokens, call)
+        return forward.run(group, setup.profile.routed, own, n_tokens, call, dropped=dropped)
 
     def _sites_moved(self) -> bool:
         probed, changed = self._probed, self._probed_weights is not self.weights

@@ -56,6 +56,7 @@ def run(
     n_tokens: int,
     forward: Callable[[], Any],
     step_class: type[Step] = Step,
+    dropped: bool = False,
 ) -> Any:
     group.rounds.clear()
     if group.goal is not None:
@@ -64,6 +65,7 @@ def run(
         group.owned()
     try:
         group.running, group.routed = True, routed
+        group.drops_logits = dropped and group.last_fits_a_piece(n_tokens)
         if sites:
             return _run_recurrent(group, sites, n_tokens, forward, step_class)
         return group.cache.run_step(forward)

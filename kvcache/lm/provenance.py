@@ -72,6 +72,11 @@ def reassigned(earlier: list[tuple[Any, str, mx.array]]) -> list[tuple[Any, str]
     return [(module, key) for module, key, array in earlier if module.get(key) is not array]
 
 
+def put_back(earlier: list[tuple[Any, str, mx.array]]) -> None:
+    for module, key, array in earlier:
+        module[key] = array
+
+
 class RowFacts(NamedTuple):
     """What is known of one row of a cache, besides its tokens."""
 

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..cache import KVCache
+from ..errors import CacheOverflowError
 from ..pool import Pool
 from ..spec.arguments import integer, requested_target
 from ..spec.layout import Layout
 from ..spec.model_config import context_length
 from ..spec.retention import MAX_TOKENS
+from .group import Group
 from .probe import Profile
 from .recurrent.probe import Recurrence
 from .shapes import narrowed
@@ -72,6 +74,21 @@ class Setup:
                 f"{', '.join(growing) or 'cache'} ({why or 'not plain keys and values'}). Leave "
                 f"{'it and any' if on_disk else 'the'} limit out."
             )
+
+    def refuse_shifted_keys(self, group: Group) -> None:
+        """For a model that attends by itself, before each pass.
+
+        Its layers that share keys have no offset, and may count those keys instead, as afm7's do.
+        That goes wrong once a window that the model does not know of has evicted some.
+        """
+        for layer in self.profile.reused_layers:
+            window, own = group.layers[layer].window, self.profile.shape["window"][layer]
+            if window is not None and window != own and max(group.offsets) >= window:
+                raise CacheOverflowError(
+                    f"This model cannot go on past a window of {window:,} tokens: its layers that "
+                    "share keys would lose their position. Raise `window` or `max_kv_size`, or "
+                    "leave it out."
+                )
 
     def layout(self, limit: Any, keep: Any) -> Layout:
         names = "rollback", *_FORMAT_OPTIONS

@@ -18,8 +18,8 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from support import assert_no_page_is_lost
 
-from kvcache import KVCacheError, RollbackError
-from kvcache.lm import PromptCache, attach, detach
+from kvcache import CacheOverflowError, KVCacheError, RollbackError
+from kvcache.lm import PromptCache, attach, attachment, detach
 from kvcache.lm.attachment import attachment_of
 
 HELD, ASKED = PROMPT[:20], PROMPT[:22]
@@ -104,6 +104,34 @@ def test_a_model_that_reassigns_its_weights_in_every_pass_keeps_its_prompts(buil
     model(mx.array([HELD[-1:]]), cache=caches)
     stored.insert_cache("m", HELD, caches)
     assert reused(stored) == 20
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_interrupt_while_those_weights_are_put_back_does_not_lose_them(build, monkeypatch):
+    model, stored, put_back = build("gemma3n", attached=True), PromptCache(), attachment.put_back
+    caches = fed(model, HELD[:-2])
+
+    def interrupted(kept):
+        monkeypatch.setattr(attachment, "put_back", put_back)
+        put_back(kept[:1])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(attachment, "put_back", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model(mx.array([HELD[-2:-1]]), cache=caches)
+    model(mx.array([HELD[-1:]]), cache=caches)
+    stored.insert_cache("m", HELD, caches)
+    assert reused(stored) == 20
+
+
+def test_a_model_that_counts_its_keys_is_right_up_to_a_window_and_refused_past_it(build):
+    model = build("afm7", window=16, keep=4)
+    caches = fed(model, PROMPT[:15])
+    got = last_logits(model, PROMPT[15:16], caches)
+    assert mx.allclose(got, last_logits(build("afm7"), PROMPT[:16]), atol=1e-4)
+    with pytest.raises(CacheOverflowError, match="past a window of 16"):
+        last_logits(model, [1], caches)
+    assert caches[0].offset == 16 and not caches[0].group.mid_step
 
 
 @placements
