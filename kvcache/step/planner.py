@@ -88,6 +88,7 @@ class Planner:
 
     def abandon(self, store: Store) -> None:
         """After a call has failed: leave no launch pending that only this thread could start."""
+        self.forget()  # A plan that was not launched may be lazy too.
         with suppress(ValueError):  # Under a transform, where nothing was launched.
             store.submit()
 

@@ -7,6 +7,7 @@ one plus a difference.
 """
 
 import operator
+import threading
 from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from weakref import WeakKeyDictionary
@@ -29,16 +30,23 @@ def _difference(values: tuple[int, ...]) -> mx.array:
     return array
 
 
+class _Latest(threading.local):
+    """Per thread, since a plan that Ctrl-C kept from its launch stays lazy."""
+
+    def __init__(self) -> None:
+        self.plans: WeakKeyDictionary[Allocation, dict[Hashable, tuple[list[int], mx.array]]]
+        self.plans = WeakKeyDictionary()
+
+
 class CudaUploads(Uploads):
     def __init__(self) -> None:
-        self._latest: WeakKeyDictionary[Allocation, dict[Hashable, tuple[list[int], mx.array]]]
-        self._latest = WeakKeyDictionary()
+        self._latest = _Latest()
 
     def array(self, values: Integers) -> mx.array:
         return _on_device(values)
 
     def plan(self, allocation: Allocation, purpose: Hashable, fields: list[int]) -> mx.array:
-        latest = self._latest.setdefault(allocation, {})
+        latest = self._latest.plans.setdefault(allocation, {})
         known: Sequence[int] = latest[purpose][0] if purpose in latest else ()
         if len(known) == len(fields) and known[:FIXED_FIELDS] == fields[:FIXED_FIELDS]:
             array = latest[purpose][1] + _difference(tuple(map(operator.sub, fields, known)))

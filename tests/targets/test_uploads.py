@@ -2,6 +2,7 @@
 
 import gc
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
@@ -51,10 +52,18 @@ def test_steady_decoding_writes_one_plan_and_one_difference(sent):
 def test_plans_go_with_their_allocation():
     uploads, owner = CudaUploads(), allocation()
     uploads.plan(owner, "attend", list(range(8)))
-    assert len(uploads._latest) == 1
+    assert len(uploads._latest.plans) == 1
     del owner
     gc.collect()
-    assert not uploads._latest
+    assert not uploads._latest.plans
+
+
+def test_a_plan_that_was_never_launched_holds_up_no_other_thread():
+    uploads, owner = CudaUploads(), allocation()
+    uploads.plan(owner, "attend", [1] * 8)
+    with ThreadPoolExecutor(1) as thread:
+        arrived = thread.submit(lambda: uploads.plan(owner, "attend", [1] * 7 + [2]).tolist())
+    assert arrived.result() == [1] * 7 + [2]
 
 
 def test_decoding_on_plans_made_by_difference(kernels, monkeypatch, sent):
