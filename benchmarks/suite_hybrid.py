@@ -82,7 +82,7 @@ def _steps(model: Any, n_tokens: int) -> Callable[[], Any]:
 def _prefill(models: tuple[Any, Any], n_tokens: int, name: str, **more: Any) -> Result:
     clean()
     sides = (lambda model=model: _steps(model, n_tokens) and None for model in models)
-    times = (t * 1e3 for t in seconds(*sides, n=11))
+    times = (t * 1e3 for t in seconds(*sides, n=31))
     return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 0.95, **more)
 
 

@@ -44,6 +44,14 @@ class _Need:
         return (len(self.copied) + len(self.added) - len(self.recycled)) * self.chain.block_pages
 
 
+def _forked(old: PagedRow, moving: bool) -> PagedRow:
+    made = old.fork()
+    if moving and old.reservation is not None:
+        made.reservation = old.reservation
+        old.reservation.holders += 1
+    return made
+
+
 class PagedStore(Store):
     reserve = _RESERVE_WHEN_LOADED  # What a file saved from a pool starts with outside one.
     shared = True
@@ -307,11 +315,5 @@ class PagedStore(Store):
             if not moving and self.pool.blocks.unpromised < 0:
                 # Sharing more blocks would turn more of the promised writes into copies.
                 raise self.arenas.overflow("Forking", -self.pool.blocks.unpromised, 0)
-            made = []
-            for store, row in rows:
-                old = store.rows[row]
-                made.append(old.fork())
-                if moving and old.reservation is not None:
-                    made[-1].reservation = old.reservation
-                    old.reservation.holders += 1
+            made = [_forked(store.rows[row], moving) for store, row in rows]
             return PagedStore(self.pool, made, [store.origins[row] for store, row in rows])

@@ -97,9 +97,12 @@ def resolve(name: str | None, uses: Sequence[Use] = ()) -> Target:
         return target
     with _lock:
         # A tuning that suits one head size may be too large for another.
-        for runner in [tuned(target)] if _on_trial else dict.fromkeys([tuned(target), target]):
-            if (failure := _first_failure(runner, uses)) is None:
-                return runner
+        runners = [tuned(target)] if _on_trial else dict.fromkeys([tuned(target), target])
+    for runner in runners:
+        with _lock:
+            failure = _first_failure(runner, uses)
+        if failure is None:
+            return runner
     failed = f'"{target.name}" target failed its self-test: {failure}'
     if requested_target(name) is not None:
         raise KVCacheError(f'The {failed}. Use target="ops", and run `python -m kvcache check`.')

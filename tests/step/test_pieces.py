@@ -81,7 +81,10 @@ def test_pieces_are_joined_finely_where_scores_are_large(budget):
 
 
 @pytest.mark.parametrize("paged", [False, True])
-def test_the_temporary_does_not_grow_with_the_history(target, budget, paged):
+def test_the_temporary_does_not_grow_with_the_history(target, budget, paged, monkeypatch):
+    # CUDA frees on a thread of its own, which on a busy host falls behind pieces as small as these.
+    evaluate = mx.eval
+    monkeypatch.setattr(mx, "eval", lambda *arrays: (evaluate(*arrays), mx.synchronize()))
     budget(128 * KIB)
     queries, peaks = mx.ones((1, 4, 16, 64), mx.float32), []
     for n in (1024, 8192):
