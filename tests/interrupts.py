@@ -18,13 +18,18 @@ def _traced(action, state, on_line):
             source = linecache.getline(*place).lstrip()
             # Python delivers no signal at a bare `try:`, nor between the end of a `with` block and
             # its __exit__, where that line is met again. A trace function could, and leak a lock.
-            if not source.startswith("try:") and (frame, place) not in entered:
+            # Some releases of 3.12 and 3.13 also leak one if it raises at a jump within one line.
+            jumped = sys.version_info >= (3, 12) and latest.get(id(frame)) == place
+            latest[id(frame)] = place
+            if not (source.startswith("try:") or (frame, place) in entered or jumped):
                 on_line(place)
             if source.startswith("with "):
                 entered.add((frame, place))
+        elif event == "return":
+            latest.pop(id(frame), None)
         return inside
 
-    entered, before = set(), sys.gettrace()
+    entered, latest, before = set(), {}, sys.gettrace()
     sys.settrace(lambda frame, *_: inside if frame.f_code.co_filename.startswith(PACKAGE) else None)
     try:
         action(state)

@@ -234,7 +234,7 @@ class Group:
     def _sites(self) -> Sequence[Site]:
         """The model's, if it is still attached and has the weights that the histories need."""
         attachment, made_by = self.attachment, {facts.weights for facts in self.facts}
-        setup = attachment and attachment.setup
+        setup = attachment.setup if attachment and attachment.attached else None
         if setup and setup.recurrence and all(w is not None and w.in_use() for w in made_by):
             return setup.recurrence.sites
         return ()

@@ -17,6 +17,7 @@ from support import active_memory
 
 from kvcache import CacheOverflowError, KVCache, RollbackError
 from kvcache.lm import PromptCache, attach, detach
+from kvcache.lm.hooks import attachment_of
 
 _FOLDER = Path(stock.__file__).parent
 RECURRENT = sorted(p.stem for p in _FOLDER.glob("*.py") if "ArraysCache(size" in p.read_text())
@@ -300,8 +301,9 @@ def test_a_hybrids_caches_go_on_after_detach_and_in_a_copy_of_the_model():
     model = small("lfm2")
     attach(model, target="ops")
     caches, other = fed(model, PROMPT[:9]), copy.deepcopy(model)
+    attachment = attachment_of(model)  # A traceback or a frame may keep it alive.
     detach(model)
-    assert type(model.layers[0].conv) is lfm2.ShortConv
+    assert not attachment.attached and type(model.layers[0].conv) is lfm2.ShortConv
     with pytest.raises(RollbackError, match="detached"):
         trim_prompt_cache(caches, 2)
     assert_continues(model, copy.deepcopy(caches), PROMPT[:9])

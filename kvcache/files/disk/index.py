@@ -89,7 +89,9 @@ class Index:
 
     def __init__(self, path: str, patience: float) -> None:
         self._path, self._inode = path, os.stat(path).st_ino
-        self._db = sqlite3.connect(path, patience, isolation_level=None, check_same_thread=False)
+        self._db = sqlite3.connect(
+            path, timeout=patience, isolation_level=None, check_same_thread=False
+        )
 
     def set_up(self) -> None:
         self._db.execute("PRAGMA synchronous = OFF")  # After a power cut it is built again.
