@@ -19,7 +19,7 @@ from harness import MODE, Result, in_turns, stopwatch
 from suite_recomputed import SHAPES, Shape
 
 from kvcache import Pool
-from kvcache.files.disk import pieces
+from kvcache.disk import pieces
 from kvcache.spec.arguments import token_ids
 from kvcache.spec.layout import Layout
 

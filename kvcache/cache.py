@@ -15,7 +15,7 @@ from .layer_view import LayerView, Lengths
 from .spec.arguments import index, integer, one_each, plain
 from .spec.device import refuse_transforms
 from .spec.layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
-from .spec.positions import REWINDING, Ledger
+from .spec.lengths import REWINDING, SequenceLengths
 from .spec.retention import MAX_TOKENS
 from .step.call import cast, check_array
 from .step.step import gather
@@ -87,14 +87,18 @@ class KVCache(CacheState):
         n_rows = integer("batch_size", batch_size, 1, MAX_ROWS)
         store = _contiguous_store(layout, target, n_rows, capacity, reserve)
         self._set_up(
-            store, Ledger.empty([spec.retention for spec in layout.layers], n_rows), capacity
+            store,
+            SequenceLengths.empty([spec.retention for spec in layout.layers], n_rows),
+            capacity,
         )
 
     @classmethod
-    def _of(cls, store: Store, ledger: Ledger, capacity: int, pool: PoolLike | None) -> "KVCache":
+    def _of(
+        cls, store: Store, seq_lens: SequenceLengths, capacity: int, pool: PoolLike | None
+    ) -> "KVCache":
         cache = cls.__new__(cls)
         cache._pool = pool
-        cache._set_up(store, ledger, capacity)
+        cache._set_up(store, seq_lens, capacity)
         return cache
 
     def append(self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths = None) -> None:
@@ -166,7 +170,7 @@ class KVCache(CacheState):
 
     def layer(self, layer: int) -> LayerView:
         """One layer's shape, offsets and state, and a way to attend to its keys by hand."""
-        return LayerView(self, index("layer", layer, len(self._ledger.layers)))
+        return LayerView(self, index("layer", layer, len(self._seq_lens.layers)))
 
     def run_step(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call `forward`, which gives every layer its tokens, and return its result.
@@ -175,14 +179,14 @@ class KVCache(CacheState):
         The caller evaluates the result. On a pool, other threads wait until `forward` ends.
         """
         store, planner = self._store, self._planner
-        self._ledger.require_whole("take more tokens")
+        self._seq_lens.require_whole("take more tokens")
         refuse_transforms()
         with store.guard:
             try:
                 planner.deferring = True
                 result = forward(*args, **kwargs)
                 planner.deferring = False
-                self._ledger.require_whole("go on")
+                self._seq_lens.require_whole("go on")
                 if store.shared:
                     store.submit()
             except BaseException:
@@ -196,13 +200,13 @@ class KVCache(CacheState):
 
         `row` picks one sequence, as a batch of one. Rows of different lengths need it.
         """
-        store, ledger = self._store, self._ledger
-        layer = index("layer", layer, len(ledger.layers))
-        if ledger.interrupted is not None:
-            self._ledger.require_whole("be read")
+        store, seq_lens = self._store, self._seq_lens
+        layer = index("layer", layer, len(seq_lens.layers))
+        if seq_lens.interrupted is not None:
+            self._seq_lens.require_whole("be read")
         refuse_transforms()
-        first = 0 if row is None else index("row", row, len(ledger.offsets))
-        held = ledger.layers[layer].held[first : None if row is None else first + 1]
+        first = 0 if row is None else index("row", row, len(seq_lens.offsets))
+        held = seq_lens.layers[layer].held[first : None if row is None else first + 1]
         if len(set(map(self._layout.layers[layer].retention.n_seen, held))) > 1:
             raise ValueError(
                 f"The rows of layer {layer} hold {list(held)} tokens, which no one array fits. "
@@ -240,28 +244,30 @@ class KVCache(CacheState):
         self._rewind([0 if i in emptied else offset for i, offset in enumerate(offsets)])
 
     def _rewind(self, offsets: Sequence[int]) -> None:
-        store, ledger = self._store, self._ledger
-        ledger.check_rewind(offsets)
+        store, seq_lens = self._store, self._seq_lens
+        seq_lens.check_rewind(offsets)
         refuse_transforms()
         with store.guard:
-            if ledger.mid_step:
+            if seq_lens.mid_step:
                 store.submit()
-            ledger.interrupted, self.checkpoint = REWINDING, None
+            seq_lens.interrupted, self.checkpoint = REWINDING, None
             self._planner.forget()
-            ledger.rewind(offsets)
-            store.deallocate(ledger)
-            ledger.interrupted = None
+            seq_lens.rewind(offsets)
+            store.deallocate(seq_lens)
+            seq_lens.interrupted = None
 
     def fork(self, rows: Sequence[int] | None = None) -> "KVCache":
         """An independent cache with these rows, all by default. A row may be named many times.
 
         On a pool this shares pages, and copies one only when it is written.
         """
-        store, n_rows = self._store, len(self._ledger.offsets)
+        store, n_rows = self._store, len(self._seq_lens.offsets)
         if rows is None:
-            self._ledger.require_whole("be forked")
+            self._seq_lens.require_whole("be forked")
             whole = [(store, row) for row in range(n_rows)]
-            return self._derive(whole, Ledger(self._ledger.layers), self.capacity, moving=False)
+            return self._derive(
+                whole, SequenceLengths(self._seq_lens.layers), self.capacity, moving=False
+            )
         if not isinstance(picked := plain(rows), list):
             raise TypeError(f"`rows` must be a list of row numbers, such as [0, 0], not {rows!r}.")
         return self._assemble([(self, index("row", row, n_rows)) for row in picked], "be forked")
@@ -308,7 +314,7 @@ class KVCache(CacheState):
         integer("the number of rows", len(rows), 1, MAX_ROWS)
         first, caches = rows[0][0], dict.fromkeys(cache for cache, _ in rows)
         for cache in caches:
-            cache._ledger.require_whole(action)
+            cache._seq_lens.require_whole(action)
             if cache is first:
                 continue
             if difference := first._layout.difference(cache._layout):
@@ -318,16 +324,22 @@ class KVCache(CacheState):
                     f"Caches on different targets or pools cannot {action}: {first!r} and "
                     f"{cache!r}. Move one over with save() and KVCache.load()."
                 )
-        ledger = Ledger.of_rows([(cache._ledger, row) for cache, row in rows])
+        seq_lens = SequenceLengths.of_rows([(cache._seq_lens, row) for cache, row in rows])
         capacity = max(cache.capacity for cache in caches)
-        return first._derive([(cache._store, row) for cache, row in rows], ledger, capacity, moving)
+        return first._derive(
+            [(cache._store, row) for cache, row in rows], seq_lens, capacity, moving
+        )
 
     def _derive(
-        self, rows: Sequence[tuple[Store, int]], ledger: Ledger, capacity: int, moving: bool
+        self,
+        rows: Sequence[tuple[Store, int]],
+        seq_lens: SequenceLengths,
+        capacity: int,
+        moving: bool,
     ) -> "KVCache":
         refuse_transforms()
-        store = self._store.of_rows(rows, ledger, capacity, moving)
-        made = KVCache._of(store, ledger, capacity, self._pool)
+        store = self._store.of_rows(rows, seq_lens, capacity, moving)
+        made = KVCache._of(store, seq_lens, capacity, self._pool)
         made.metadata = dict(self.metadata)
         return made
 
@@ -337,8 +349,8 @@ class KVCache(CacheState):
 
     def _snapshot(self, metadata: Mapping[str, str]) -> snapshot.Snapshot:
         store = self._store
-        self._ledger.require_whole("be saved")
-        return snapshot.take(store, self._ledger, self.capacity, metadata)
+        self._seq_lens.require_whole("be saved")
+        return snapshot.take(store, self._seq_lens, self.capacity, metadata)
 
     def to_arrays(self) -> dict[str, mx.array]:
         """What save() would write, for an engine that keeps it in a file of its own."""
@@ -370,14 +382,14 @@ class KVCache(CacheState):
     def _restore(
         cls, saved: snapshot.Snapshot, target: str | None = None, pool: PoolLike | None = None
     ) -> "KVCache":
-        n_rows = len(saved.ledger.offsets)
+        n_rows = len(saved.seq_lens.offsets)
         if pool is None:
             store = _contiguous_store(saved.layout, target, n_rows, saved.capacity, saved.reserve)
             store.origins = list(saved.origins) or store.origins
         else:
             store, saved = pool._store_for(saved, target)
         snapshot.restore(saved, store)
-        cache = cls._of(store, saved.ledger, saved.capacity, pool)
+        cache = cls._of(store, saved.seq_lens, saved.capacity, pool)
         cache.metadata = dict(saved.metadata)
         return cache
 

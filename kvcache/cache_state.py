@@ -9,7 +9,7 @@ from .errors import KVCacheError
 from .files import snapshot
 from .spec.arguments import integer, show_bytes
 from .spec.formats import dtype_name
-from .spec.positions import Ledger
+from .spec.lengths import SequenceLengths
 from .spec.retention import MAX_TOKENS
 from .step.planner import Planner
 from .storage.store import Store
@@ -31,11 +31,11 @@ class CacheState:
     _pool: PoolLike | None = None
     _consumed_by = ""
 
-    def _set_up(self, store: Store, ledger: Ledger, capacity: int) -> None:
+    def _set_up(self, store: Store, seq_lens: SequenceLengths, capacity: int) -> None:
         self._live_store: Store | None = store
-        self._ledger = ledger
+        self._seq_lens = seq_lens
         self._layout = store.layout
-        self._planner = Planner(store, ledger, capacity)
+        self._planner = Planner(store, seq_lens, capacity)
         self.metadata = {}
 
     @property
@@ -65,7 +65,7 @@ class CacheState:
     @property
     def mid_step(self) -> bool:
         """Whether a step is unfinished, or was interrupted."""
-        return self._ledger.mid_step
+        return self._seq_lens.mid_step
 
     @property
     def state_bytes(self) -> int:
@@ -80,13 +80,13 @@ class CacheState:
     def offsets(self) -> list[int]:
         """Per row, the tokens that every layer has had. It stays put during a step."""
         self._store  # noqa: B018
-        return list(self._ledger.offsets)
+        return list(self._seq_lens.offsets)
 
     @property
     def trimmable(self) -> list[int]:
         """Per row, the most that trim() can take. Going to `keep` tokens or fewer works too."""
         self._store  # noqa: B018
-        return self._ledger.trimmable()
+        return self._seq_lens.trimmable()
 
     @property
     def capacity(self) -> int:
@@ -95,7 +95,7 @@ class CacheState:
 
     @capacity.setter
     def capacity(self, capacity: int) -> None:
-        held = max(max(progress.held) for progress in self._ledger.distinct())
+        held = max(max(layer_lens.held) for layer_lens in self._seq_lens.distinct())
         least = 1 if self._layout.first_global is None else max(held, 1)
         capacity = integer("capacity", capacity, least, MAX_TOKENS)
         self._planner.forget()
@@ -134,5 +134,5 @@ class CacheState:
             options["capacity"] = self.capacity
         options |= {"offsets": self.offsets, "target": self.target}
         shown = ", ".join(f"{name}={value}" for name, value in options.items() if value)
-        unfinished = ", mid-step" if self._ledger.mid_step else ""
+        unfinished = ", mid-step" if self._seq_lens.mid_step else ""
         return f"KVCache({shown}, {show_bytes(self.nbytes)}{unfinished})"

@@ -25,7 +25,7 @@ class LayerView:
     @property
     def offsets(self) -> tuple[int, ...]:
         """Per row, the tokens that this layer has had, those of an unfinished step included."""
-        return self._cache._ledger.layers[self._layer].held
+        return self._cache._seq_lens.layers[self._layer].held
 
     @property
     def nbytes(self) -> int:

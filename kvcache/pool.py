@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from .cache import KVCache
+from .disk import tier
 from .errors import CacheOverflowError
 from .files import snapshot
-from .files.disk import tier
 from .spec.arguments import (
     byte_size,
     check_namespace,
@@ -125,12 +125,12 @@ class Pool:
                 f"{len(ids):,} tokens and {reserve:,} more pass the capacity of "
                 f"{self._capacity:,}. Reserve fewer, or raise `capacity`."
             )
-        store, ledger, arrays = (
+        store, seq_lens, arrays = (
             self._disk.start(ids, reserve, namespace, self._change)
             if self._disk
             else self._change(lambda: sequences.start(self._shared, ids, reserve, namespace))
         )
-        cache, n_reused = KVCache._of(store, ledger, self._capacity, self), ledger.offsets[0]
+        cache, n_reused = KVCache._of(store, seq_lens, self._capacity, self), seq_lens.offsets[0]
         cache.checkpoint = arrays
         with self._shared.lock:
             self._hits += n_reused > 0
@@ -189,7 +189,7 @@ class Pool:
         def publish() -> None:
             cache._consume("Pool.release()")
             if ids and origin.reusable and not self._shared.outdated(origin, namespace):
-                key = origin.weights, namespace
+                key = origin.name, namespace
                 landmarks = sequences.publish(store, ids, key, arrays, shared)
                 if self._disk:
                     self._disk.released(key, ids.tobytes(), landmarks)
@@ -364,7 +364,7 @@ class Pool:
         store = cache._store
         if not isinstance(store, PagedStore) or cache.pool is not self:
             raise ValueError("This cache did not come from this pool. Use the one that opened it.")
-        cache._ledger.require_whole("be handed to its pool")
+        cache._seq_lens.require_whole("be handed to its pool")
         return store
 
     def _store_for(
@@ -377,7 +377,7 @@ class Pool:
             raise ValueError(
                 f'The pool runs on "{self._arenas.target.name}", not "{target}". Omit `target`.'
             )
-        shared, offsets = self._shared, saved.ledger.offsets
+        shared, offsets = self._shared, saved.seq_lens.offsets
         capacity = max(self._capacity, min(max(offsets), MAX_TOKENS))
         with shared.lock:
             origins = [*map(shared.adopted, saved.origins or [None] * len(offsets))]

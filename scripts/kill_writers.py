@@ -50,7 +50,7 @@ def _writer(folder: str, seed: int, pause: float = 0) -> subprocess.Popen[bytes]
 
 def _unfinished(folder: str) -> int:
     """Files that were begun and never published."""
-    from kvcache.files.disk.folder import Folder
+    from kvcache.disk.folder import Folder
 
     index = Folder(folder).existing_index()
     whole = {name for name, whole in index.names().items() if whole}

@@ -8,7 +8,7 @@ import numpy as np
 from support import assert_same_bits
 
 from kvcache import KVCache, Pool
-from kvcache.files.disk.pieces import read_head
+from kvcache.disk.pieces import read_head
 
 SHAPES = {
     "global": {"n_layers": 2},

@@ -6,11 +6,11 @@ import sqlite3
 import time
 from contextlib import closing
 
+from ..disk.folder import Folder
+from ..disk.index import is_damage
+from ..disk.progress import Progress
+from ..disk.tier import folder_path
 from ..errors import CacheFileError
-from ..files.disk.folder import Folder
-from ..files.disk.index import is_damage
-from ..files.disk.progress import Progress
-from ..files.disk.tier import folder_path
 from ..spec.arguments import show_bytes
 
 HELP = "list the prompts that a --disk folder holds, by model, or clear them"

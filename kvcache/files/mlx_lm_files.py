@@ -12,7 +12,7 @@ import mlx.core as mx
 from ..errors import CacheFileError
 from ..spec.arguments import integer
 from ..spec.layout import Layout
-from ..spec.positions import Ledger, Progress
+from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.retention import MAX_TOKENS, Retention
 from .snapshot import Snapshot
 
@@ -71,15 +71,15 @@ def snapshot_of(layers: list[StockLayer], metadata: Mapping[str, str]) -> Snapsh
         r = spec.retention
         stored_from = r.keep + offset - layer.keys.shape[2]
         oldest[r] = max(oldest.get(r, 0), r.oldest_held(offset), stored_from)
-    progress = {r: Progress(r, (offset,) * n_rows, (o,) * n_rows) for r, o in oldest.items()}
+    layer_lens = {r: LayerLengths(r, (offset,) * n_rows, (o,) * n_rows) for r, o in oldest.items()}
     records = []
     for spec, layer in zip(layout.layers, layers, strict=True):
-        kept, recent = map(len, progress[spec.retention].ranges(0))
+        kept, recent = map(len, layer_lens[spec.retention].ranges(0))
         both = spec.format.encode(layer.keys, layer.values.astype(layout.dtype))
         both = mx.concatenate([both[:, :, :kept], both[:, :, both.shape[2] - recent :]], axis=2)
         records.append(both.swapaxes(0, 1).flatten(1, 2))
-    ledger = Ledger([progress[spec.retention] for spec in layout.layers])
-    return Snapshot(layout, ledger, MAX_TOKENS, max(offset, 1), metadata, records)
+    seq_lens = SequenceLengths([layer_lens[spec.retention] for spec in layout.layers])
+    return Snapshot(layout, seq_lens, MAX_TOKENS, max(offset, 1), metadata, records)
 
 
 def _under(entries: Mapping[str, str], prefix: str) -> dict[str, str]:

@@ -17,8 +17,8 @@ from ..errors import CacheFileError, SaveError
 from ..spec.arguments import integer, show_bytes
 from ..spec.formats import DTYPES, dtype_name
 from ..spec.layout import MAX_ROWS, Layout
+from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.origin import Origin
-from ..spec.positions import Ledger, Progress
 from ..spec.retention import MAX_TOKENS, Retention
 from . import mlx_lm_files
 from .snapshot import Snapshot, records_shape
@@ -62,8 +62,8 @@ def pack(saved: Snapshot) -> tuple[str, dict[str, mx.array]]:
         "layout": saved.layout.options() | {"dtype": dtype_name(saved.layout.dtype)},
         "capacity": saved.capacity,
         "reserve": saved.reserve,
-        "offsets": saved.ledger.offsets,
-        "oldest": [progress.oldest for progress in saved.ledger.layers],
+        "offsets": saved.seq_lens.offsets,
+        "oldest": [layer_lens.oldest for layer_lens in saved.seq_lens.layers],
         "metadata": dict(saved.metadata),
     }
     if any(saved.origins):
@@ -90,7 +90,7 @@ def unpack(text: str, tensors: Mapping[str, mx.array]) -> Snapshot:
         capacity = integer("capacity", description["capacity"], 1, MAX_TOKENS)
         reserve = description["reserve"]
         reserve = None if reserve is None else integer("reserve", reserve, 1)
-        ledger = _ledger(layout, description["offsets"], description["oldest"], capacity)
+        seq_lens = _seq_lens(layout, description["offsets"], description["oldest"], capacity)
         metadata, crc = dict(description["metadata"]), description["crc32"]
         origins = tuple(o and Origin.from_json(o) for o in description.get("origins", ()))
     except CacheFileError:
@@ -106,7 +106,7 @@ def unpack(text: str, tensors: Mapping[str, mx.array]) -> Snapshot:
         )
     for layer, name in enumerate(names):
         shape, dtype = (
-            records_shape(layout, ledger, layer),
+            records_shape(layout, seq_lens, layer),
             layout.layers[layer].format.record_dtype,
         )
         if (tensors[name].shape, tensors[name].dtype) != (shape, dtype):
@@ -118,7 +118,7 @@ def unpack(text: str, tensors: Mapping[str, mx.array]) -> Snapshot:
     records = [tensors[name] for name in names]
     if _checksum(description, records) != crc:
         raise CacheFileError("its checksum does not match, so it was damaged after it was saved")
-    return Snapshot(layout, ledger, capacity, reserve, metadata, records, origins)
+    return Snapshot(layout, seq_lens, capacity, reserve, metadata, records, origins)
 
 
 def unpack_arrays(arrays: Mapping[str, mx.array]) -> Snapshot:
@@ -133,18 +133,18 @@ def unpack_arrays(arrays: Mapping[str, mx.array]) -> Snapshot:
         raise CacheFileError(f"Cannot load a cache from these arrays: {error}.") from None
 
 
-def _ledger(layout: Layout, offsets: Any, oldest: Any, capacity: int) -> Ledger:
+def _seq_lens(layout: Layout, offsets: Any, oldest: Any, capacity: int) -> SequenceLengths:
     integer("the number of rows", len(offsets), 1, MAX_ROWS)
     most = None if layout.first_global is None else capacity
     held = tuple(integer("offsets", offset, 0, most) for offset in offsets)
-    made: dict[Retention, Progress] = {}
+    made: dict[Retention, LayerLengths] = {}
     for spec, row_oldest in zip(layout.layers, oldest, strict=True):
         r = spec.retention
         if r not in made:
             bounds = [(r.oldest_held(n), max(r.keep, n - r.span)) for n in held]
             checked = [integer("oldest", o, *b) for o, b in zip(row_oldest, bounds, strict=True)]
-            made[r] = Progress(r, held, tuple(checked))
-    return Ledger([made[spec.retention] for spec in layout.layers])
+            made[r] = LayerLengths(r, held, tuple(checked))
+    return SequenceLengths([made[spec.retention] for spec in layout.layers])
 
 
 def write(path: str | os.PathLike[str], saved: Snapshot) -> None:

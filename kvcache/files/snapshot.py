@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import mlx.core as mx
 
 from ..spec.layout import Layout
+from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.origin import Origin
-from ..spec.positions import Ledger, Progress
 from ..storage.store import Store
 from ..targets.plan import Run
 
@@ -15,64 +15,66 @@ from ..targets.plan import Run
 @dataclass(frozen=True)
 class Snapshot:
     layout: Layout
-    ledger: Ledger
+    seq_lens: SequenceLengths
     capacity: int
     reserve: int | None
     metadata: Mapping[str, str]
     records: list[mx.array]
-    """Per layer, [heads, tokens, record]: row after row, the positions of Progress.ranges()."""
+    """Per layer, [heads, tokens, record]: row after row, the positions of LayerLengths.ranges()."""
     origins: tuple[Origin | None, ...] = ()
     """Per row, if any is known."""
 
 
-def n_records(progress: Progress) -> int:
-    return sum(len(part) for row in range(len(progress.held)) for part in progress.ranges(row))
+def n_records(layer_lens: LayerLengths) -> int:
+    return sum(len(part) for row in range(len(layer_lens.held)) for part in layer_lens.ranges(row))
 
 
-def records_shape(layout: Layout, ledger: Ledger, layer: int) -> tuple[int, int, int]:
+def records_shape(layout: Layout, seq_lens: SequenceLengths, layer: int) -> tuple[int, int, int]:
     spec = layout.layers[layer]
     width = spec.format.record_bytes // spec.format.record_dtype.size
-    return spec.heads, n_records(ledger.layers[layer]), width
+    return spec.heads, n_records(seq_lens.layers[layer]), width
 
 
-def _pairs(store: Store, ledger: Ledger, layer: int) -> list[tuple[Run, Run]]:
+def _pairs(store: Store, seq_lens: SequenceLengths, layer: int) -> list[tuple[Run, Run]]:
     """Each run of storage, with its place in the snapshot."""
     pairs, done = [], 0
-    for row in range(len(ledger.offsets)):
-        for positions in ledger.layers[layer].ranges(row):
+    for row in range(len(seq_lens.offsets)):
+        for positions in seq_lens.layers[layer].ranges(row):
             for run in store.runs(layer, row, positions):
                 pairs.append((run, Run(0, done, run.length)))
                 done += run.length
     return pairs
 
 
-def take(store: Store, ledger: Ledger, capacity: int, metadata: Mapping[str, str]) -> Snapshot:
+def take(
+    store: Store, seq_lens: SequenceLengths, capacity: int, metadata: Mapping[str, str]
+) -> Snapshot:
     target = store.target
 
     def records_of(layer: int) -> mx.array:
-        spec, shape = store.layout.layers[layer], records_shape(store.layout, ledger, layer)
+        spec, shape = store.layout.layers[layer], records_shape(store.layout, seq_lens, layer)
         if shape[1] == 0:
             records = mx.zeros(shape, spec.format.record_dtype)
         else:
             packed = target.allocate(spec.heads, shape[1], spec.format)
-            source, pairs = store.regions[layer].allocation, _pairs(store, ledger, layer)
+            source, pairs = store.regions[layer].allocation, _pairs(store, seq_lens, layer)
             target.transfer(source, packed, pairs, spec.heads, spec.format)
             records = target.surrender(packed, spec.format)[: spec.heads]
         mx.eval(records)
         return records
 
-    records = store.exclusively(lambda: [*map(records_of, range(len(ledger.layers)))])
-    ledger, origins = Ledger(ledger.layers), tuple(store.origins)
-    return Snapshot(store.layout, ledger, capacity, store.reserve, metadata, records, origins)
+    records = store.exclusively(lambda: [*map(records_of, range(len(seq_lens.layers)))])
+    seq_lens, origins = SequenceLengths(seq_lens.layers), tuple(store.origins)
+    return Snapshot(store.layout, seq_lens, capacity, store.reserve, metadata, records, origins)
 
 
 def restore(saved: Snapshot, store: Store) -> None:
     """Fill an empty store of the same layout."""
 
     def fill() -> None:
-        store.fit(saved.ledger, saved.capacity)
+        store.fit(saved.seq_lens, saved.capacity)
         for layer, spec in enumerate(store.layout.layers):
-            pairs = [(packed, run) for run, packed in _pairs(store, saved.ledger, layer)]
+            pairs = [(packed, run) for run, packed in _pairs(store, saved.seq_lens, layer)]
             if pairs:
                 source = store.target.adopt(saved.records[layer])
                 allocation = store.regions[layer].allocation
@@ -87,7 +89,7 @@ def converted(saved: Snapshot, layout: Layout) -> Snapshot:
     for layer, (old, new) in enumerate(zip(saved.layout.layers, layout.layers, strict=True)):
         array = saved.records[layer]
         if array.size == 0:
-            array = mx.zeros(records_shape(layout, saved.ledger, layer), new.format.record_dtype)
+            array = mx.zeros(records_shape(layout, saved.seq_lens, layer), new.format.record_dtype)
         elif old.format != new.format:
             array = new.format.encode(*old.format.decode(array))
         mx.eval(array)

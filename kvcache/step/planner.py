@@ -8,7 +8,7 @@ import mlx.core as mx
 from ..errors import CacheOverflowError, StepError
 from ..spec.arguments import finite, index, plain
 from ..spec.device import refuse_transforms
-from ..spec.positions import Ledger
+from ..spec.lengths import SequenceLengths
 from ..storage.store import Store
 from .call import Call
 from .step import Step
@@ -17,10 +17,10 @@ from .step import Step
 class Planner:
     """Every layer's call lies between begin() and finish(), so both are kept short."""
 
-    __slots__ = ("_calls", "_kind_of", "_ledger", "_steps", "capacity", "deferring")
+    __slots__ = ("_calls", "_kind_of", "_seq_lens", "_steps", "capacity", "deferring")
 
-    def __init__(self, store: Store, ledger: Ledger, capacity: int) -> None:
-        self._kind_of, self._ledger, self.capacity = store.layout.kind_of, ledger, capacity
+    def __init__(self, store: Store, seq_lens: SequenceLengths, capacity: int) -> None:
+        self._kind_of, self._seq_lens, self.capacity = store.layout.kind_of, seq_lens, capacity
         self._calls: dict[int, Call] = {}
         self._steps: dict[int, Step] = {}
         self.deferring = False
@@ -43,15 +43,15 @@ class Planner:
         latent: bool = False,
     ) -> Step:
         """The step for this call, with its write on record. Nothing refuses the call after this."""
-        ledger = self._ledger
+        seq_lens = self._seq_lens
         if type(layer) is not int or not 0 <= layer < len(self._kind_of):
             layer = index("layer", layer, len(self._kind_of))
-        if ledger.interrupted is not None:
-            ledger.require_whole("go on")
+        if seq_lens.interrupted is not None:
+            seq_lens.require_whole("go on")
         if not self.deferring:
             refuse_transforms()
-        if queries is not None and keys is not None and layer in ledger.ahead:
-            behind = next(i for i in range(len(ledger.layers) + 1) if i not in ledger.ahead)
+        if queries is not None and keys is not None and layer in seq_lens.ahead:
+            behind = next(i for i in range(len(seq_lens.layers) + 1) if i not in seq_lens.ahead)
             raise StepError(
                 f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
                 "Give every layer its tokens once per step, or drop the step with trim(0)."
@@ -76,14 +76,14 @@ class Planner:
         except (AttributeError, TypeError):  # Not arrays: Call says what is wrong.
             signature = call = None
         if call is None:
-            spec, n_rows = store.layout.layers[layer], len(ledger.offsets)
+            spec, n_rows = store.layout.layers[layer], len(seq_lens.offsets)
             call = Call(spec, n_rows, layer, queries, keys, values, lengths, scale, softcap, latent)
             call.signature, self._calls[kind], step = signature, call, None
-        if step is None or step.before is not ledger.layers[layer] or step.moves != store.moves:
+        if step is None or step.before is not seq_lens.layers[layer] or step.moves != store.moves:
             step = self._plan(store, layer, call)
         if step.writes:
             # Before the launch, so that Ctrl-C cannot hide what it overwrote.
-            ledger.interrupted, ledger.layers[layer] = layer, step.after
+            seq_lens.interrupted, seq_lens.layers[layer] = layer, step.after
         return step
 
     def abandon(self, store: Store) -> None:
@@ -95,36 +95,36 @@ class Planner:
     def _plan(self, store: Store, layer: int, call: Call) -> Step:
         kind = self._kind_of[layer]
         self._steps.pop(kind, None)
-        step = Step(store, kind, self._ledger.layers[layer], call)
+        step = Step(store, kind, self._seq_lens.layers[layer], call)
         if not call.has_keys:
             step.check_history(layer)
         elif step.writes:
             step.check_capacity(self.capacity)
-            self._ledger.interrupted = layer
+            self._seq_lens.interrupted = layer
             try:
                 store.allocate(step.starts, step.counts, self.capacity)
             except CacheOverflowError:
-                self._ledger.interrupted = None
+                self._seq_lens.interrupted = None
                 raise
-            if not self._ledger.ahead:
+            if not self._seq_lens.ahead:
                 self._steps.clear()
         self._steps[kind] = step
         return step
 
     def finish(self, layer: int, step: Step, out: mx.array | None = None) -> None:
-        ledger = self._ledger
+        seq_lens = self._seq_lens
         if step.writes:
-            if step.after.held != ledger.offsets:
-                ledger.ahead.add(layer)
-            if len(ledger.ahead) == len(ledger.layers) and ledger.catch_up():
+            if step.after.held != seq_lens.offsets:
+                seq_lens.ahead.add(layer)
+            if len(seq_lens.ahead) == len(seq_lens.layers) and seq_lens.catch_up():
                 self._steps.clear()
-                step.store.deallocate(ledger)
-            ledger.interrupted = None
-        if out is not None and step.is_heavy and ledger.ahead:
+                step.store.deallocate(seq_lens)
+            seq_lens.interrupted = None
+        if out is not None and step.is_heavy and seq_lens.ahead:
             step.store.target.pace(step.running, out)
         if self.deferring:
-            if not ledger.ahead and step.may_trail:
+            if not seq_lens.ahead and step.may_trail:
                 step.store.submit()
-        elif not ledger.ahead or step.store.shared:
+        elif not seq_lens.ahead or step.store.shared:
             # With the output, the device gets the whole step at once and can overlap its parts.
             step.store.submit(() if out is None else [out])

@@ -8,7 +8,7 @@ from itertools import groupby
 import mlx.core as mx
 
 from ..errors import CacheOverflowError, RollbackError
-from ..spec.positions import Progress
+from ..spec.lengths import LayerLengths
 from ..storage.store import Store
 from ..targets.base import Region, Seen
 from ..targets.plan import Plan
@@ -23,7 +23,7 @@ _HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the ho
 class Step:
     """Nothing is written until write(), extend() or attend()."""
 
-    def __init__(self, store: Store, kind: int, before: Progress, call: Call) -> None:
+    def __init__(self, store: Store, kind: int, before: LayerLengths, call: Call) -> None:
         self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
         self.n_tokens, self.counts = call.n_tokens, call.counts
         self._call, self.moves = call, store.moves

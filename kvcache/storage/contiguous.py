@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ..spec.device import require_memory
 from ..spec.layout import Layout
-from ..spec.positions import Ledger
+from ..spec.lengths import SequenceLengths
 from ..targets.base import Allocation, Region, Target
 from ..targets.plan import Plan, RowPlan, Run, ring_runs
 from .store import Store
@@ -174,32 +174,36 @@ class ContiguousStore(Store):
             self.target.transfer(source, copy, moves, spec.heads, spec.format)
         return copy
 
-    def deallocate(self, ledger: Ledger) -> None:
+    def deallocate(self, seq_lens: SequenceLengths) -> None:
         """Nothing to do: freed slots are simply written again."""
 
-    def fit(self, ledger: Ledger, capacity: int) -> None:
-        self.allocate([0] * self.n_rows, ledger.offsets, capacity)
+    def fit(self, seq_lens: SequenceLengths, capacity: int) -> None:
+        self.allocate([0] * self.n_rows, seq_lens.offsets, capacity)
 
     def of_rows(
-        self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool
+        self,
+        rows: Sequence[tuple[Any, int]],
+        seq_lens: SequenceLengths,
+        capacity: int,
+        moving: bool,
     ) -> "ContiguousStore":
-        longest = max(ledger.offsets)
+        longest = max(seq_lens.offsets)
         made = ContiguousStore(self.layout, self.target, len(rows), capacity, self.reserve, longest)
         made.origins = [store.origins[row] for store, row in rows]
         stores = {made, *(store for store, _ in rows)}
         try:
-            made._copy_rows(rows, ledger)
+            made._copy_rows(rows, seq_lens)
             _submit_all(stores)
         except BaseException:  # The sources' tickets have moved on, and may go to another thread.
             _submit_all(stores)
             raise
         return made
 
-    def _copy_rows(self, rows: Sequence[tuple[Any, int]], ledger: Ledger) -> None:
+    def _copy_rows(self, rows: Sequence[tuple[Any, int]], seq_lens: SequenceLengths) -> None:
         for layer, spec in enumerate(self.layout.layers):
             moves: dict[ContiguousStore, list[tuple[Run, Run]]] = {}
             for new_row, (store, row) in enumerate(rows):
-                for positions in ledger.layers[layer].ranges(new_row):
+                for positions in seq_lens.layers[layer].ranges(new_row):
                     old, new = (
                         store.runs(layer, row, positions),
                         self.runs(layer, new_row, positions),

@@ -10,8 +10,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..spec.lengths import SequenceLengths
 from ..spec.origin import Origin
-from ..spec.positions import Ledger
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..targets.plan import Plan, RowPlan, Run
 from . import eviction
@@ -276,22 +276,26 @@ class PagedStore(Store):
             if (block := need.chain.block(number)) != NONE:
                 self.pool.blocks.rate(block, foreseen[number])
 
-    def deallocate(self, ledger: Ledger) -> None:
+    def deallocate(self, seq_lens: SequenceLengths) -> None:
         self._allocated, self._as_rings = None, set()
         with self.guard, self.pool.changing():
             for kind, chains in enumerate(self._chains):
-                progress = ledger.layers[self.layout.kind_of.index(kind)]
-                for chain, oldest, held in zip(chains, progress.oldest, progress.held, strict=True):
+                layer_lens = seq_lens.layers[self.layout.kind_of.index(kind)]
+                for chain, oldest, held in zip(
+                    chains, layer_lens.oldest, layer_lens.held, strict=True
+                ):
                     chain.hold_only(oldest, held)
-            for row, offset in zip(self.rows, ledger.offsets, strict=True):
+            for row, offset in zip(self.rows, seq_lens.offsets, strict=True):
                 row.go_to(offset)
 
-    def fit(self, ledger: Ledger, capacity: int) -> None:
+    def fit(self, seq_lens: SequenceLengths, capacity: int) -> None:
         blocks, wanted = self.pool.blocks, []
         with self.pool.changing():
             for kind, chains in enumerate(self._chains):
-                progress = ledger.layers[self.layout.kind_of.index(kind)]
-                for chain, oldest, held in zip(chains, progress.oldest, progress.held, strict=True):
+                layer_lens = seq_lens.layers[self.layout.kind_of.index(kind)]
+                for chain, oldest, held in zip(
+                    chains, layer_lens.oldest, layer_lens.held, strict=True
+                ):
                     if oldest > chain.retention.keep:
                         chain.dropped = max(oldest // BLOCK_TOKENS - chain.n_kept, 0)
                         # The blocks on both sides of the gap are partial.
@@ -309,7 +313,11 @@ class PagedStore(Store):
                 chain.blocks = np.array(made, np.int64)
 
     def of_rows(
-        self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool
+        self,
+        rows: Sequence[tuple[Any, int]],
+        seq_lens: SequenceLengths,
+        capacity: int,
+        moving: bool,
     ) -> "PagedStore":
         with self.guard, self.pool.changing():
             if not moving and self.pool.blocks.unpromised < 0:

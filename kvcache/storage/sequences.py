@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from ..spec.positions import Ledger, Progress
+from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.retention import BLOCK_TOKENS, Retention
 from . import checkpoints, conversations, eviction
 from .paged import PagedStore
@@ -29,8 +29,8 @@ def pages_to_start(pool: Shared, hit: Hit, stop: int) -> int:
 
 def start(
     pool: Shared, tokens: "array[int]", reserve: int, namespace: Hashable, whole: int = 0
-) -> tuple[PagedStore, Ledger, list[mx.array] | None]:
-    """A store on the longest stored prefix, its progress, and the checkpoint there.
+) -> tuple[PagedStore, SequenceLengths, list[mx.array] | None]:
+    """A store on the longest stored prefix, its lengths, and the checkpoint there.
 
     `whole` is an offset that the index is known to have everything for. A search can miss it, if
     another node for its last block shares more tokens but has lost its sliding rows.
@@ -55,12 +55,12 @@ def start(
     if reserve:
         row.reserve(hit.n_tokens, stop)
     store = PagedStore(pool, [row], [pool.origin(namespace)])
-    progress = {r: Progress(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
-    ledger = Ledger([progress[spec.retention] for spec in layout.layers])
+    layer_lens = {r: LayerLengths(r, (hit.n_tokens,), (oldest,)) for r, oldest in oldest_of.items()}
+    seq_lens = SequenceLengths([layer_lens[spec.retention] for spec in layout.layers])
     if (state := hit.checkpoint) is None:
-        return store, ledger, None
+        return store, seq_lens, None
     pool.blocks.rate(state.block, Worth(pool.blocks.worth[state.block]))
-    return store, ledger, pool.arenas.read_arrays(state.block, state.arrays)
+    return store, seq_lens, pool.arenas.read_arrays(state.block, state.arrays)
 
 
 def reserve(store: PagedStore, offsets: Sequence[int], n_tokens: int) -> None:

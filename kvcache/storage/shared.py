@@ -95,16 +95,16 @@ class Shared:
         return n_pages <= blocks.room_below(worth) - (blocks.max_pages - blocks.n_pages)
 
     def origin(self, namespace: Hashable) -> Origin:
-        return Origin(self._name, self._epoch, self.weights, namespace)
+        return Origin.now(self.weights, namespace=namespace, pool=self._name, epoch=self._epoch)
 
     def adopted(self, origin: Origin | None) -> Origin:
         """The origin of rows that are loaded now. Unnamed weights are taken to be the pool's."""
         if origin is None:
             return self.origin(None)
-        if origin.pool == self._name:
+        if (origin := origin.named()).pool == self._name:
             return origin
         weights = self.weights and (origin.weights or self.weights)
-        return self.origin(origin.namespace)._replace(weights=weights, reusable=origin.reusable)
+        return origin._replace(weights=weights, pool=self._name, epoch=self._epoch)
 
     def checkpoint_blocks(self) -> list[int]:
         rows = [row for rows in self.stores.values() for row in rows if row.checkpoints]

@@ -9,8 +9,8 @@ import mlx.core as mx
 
 from ..errors import StepError
 from ..spec.layout import Layout
+from ..spec.lengths import SequenceLengths
 from ..spec.origin import Origin
-from ..spec.positions import Ledger
 from ..targets.base import Region, Target
 from ..targets.plan import Plan, RowPlan, Run
 
@@ -67,18 +67,22 @@ class Store(ABC):
         """Make sure that every layer can take these tokens, or raise and change nothing."""
 
     @abstractmethod
-    def deallocate(self, ledger: Ledger) -> None:
-        """Let go of what `ledger`, which is between steps, no longer holds."""
+    def deallocate(self, seq_lens: SequenceLengths) -> None:
+        """Let go of what `seq_lens`, which is between steps, no longer holds."""
 
     @abstractmethod
-    def fit(self, ledger: Ledger, capacity: int) -> None:
-        """Make room, in an empty store, for exactly what `ledger` holds."""
+    def fit(self, seq_lens: SequenceLengths, capacity: int) -> None:
+        """Make room, in an empty store, for exactly what `seq_lens` holds."""
 
     @abstractmethod
     def of_rows(
-        self, rows: Sequence[tuple[Any, int]], ledger: Ledger, capacity: int, moving: bool
+        self,
+        rows: Sequence[tuple[Any, int]],
+        seq_lens: SequenceLengths,
+        capacity: int,
+        moving: bool,
     ) -> "Store":
-        """A new store with copies of these (store, row) pairs, whose progress is `ledger`.
+        """A new store with copies of these (store, row) pairs, whose lengths are `seq_lens`.
 
         `moving` says that the sources are about to be dropped.
         """

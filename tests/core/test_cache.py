@@ -230,8 +230,8 @@ def test_positions_past_32_bits_on_a_ring(target, tmp_path, start):
     cache = feed(new_cache(window=6, keep=2), range(100))
     # The ring has 20 slots past the kept ones, so a jump of whole turns leaves its contents valid.
     jump = (start - 100) // 20 * 20
-    cache._ledger.layers[0] = cache._ledger.layers[0].advanced([jump])
-    cache._ledger.offsets = (100 + jump,)
+    cache._seq_lens.layers[0] = cache._seq_lens.layers[0].advanced([jump])
+    cache._seq_lens.offsets = (100 + jump,)
     for i in range(100, 140):
         x = numbered([i])
         out = cache.attend(0, 0 * x, x, -x)

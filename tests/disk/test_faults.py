@@ -16,7 +16,7 @@ from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
 from kvcache.cli.main import main
-from kvcache.files.disk import backlog, folder, pieces, progress, restore, tier
+from kvcache.disk import backlog, folder, pieces, progress, restore, tier
 
 TOKENS = text(0, 700)
 
@@ -119,7 +119,7 @@ def test_the_same_tokens_under_other_weights_are_not_taken(tmp_path, caplog):
 
 
 def test_tokens_are_compared_whatever_the_index_says(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvcache.files.disk.index._sketch", lambda t: bytes(len(t) // 8 * 3))
+    monkeypatch.setattr("kvcache.disk.index._sketch", lambda t: bytes(len(t) // 8 * 3))
     store(tmp_path, TOKENS[:100])
     assert after_restart(tmp_path, text(1, 100)) == 0
 

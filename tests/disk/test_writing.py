@@ -25,7 +25,7 @@ from interrupts import interrupt_everywhere
 from support import assert_counts_agree, assert_no_page_is_lost
 
 from kvcache import CacheOverflowError
-from kvcache.files.disk import backlog, pieces, tier
+from kvcache.disk import backlog, pieces, tier
 
 TOKENS = text(0, 700)
 
@@ -179,7 +179,7 @@ def test_a_quick_disk_is_given_time_before_a_large_eviction(tmp_path, monkeypatc
 
 def test_wide_models_get_smaller_files(tmp_path, monkeypatch):
     monkeypatch.setattr(backlog, "FILE_BYTES", 2**13)
-    monkeypatch.setattr("kvcache.files.disk.restore.SEGMENT_BYTES", 3000)
+    monkeypatch.setattr("kvcache.disk.restore.SEGMENT_BYTES", 3000)
     monkeypatch.setattr(pieces, "SEGMENT_BYTES", 3000)
     store(tmp_path, TOKENS, "everything")
     heads = [pieces.read_head(str(path)) for path in files(tmp_path)]

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import numpy as np
 
-from ...errors import CacheFileError, DeviceMemoryError
-from ...spec.retention import BLOCK_TOKENS, n_blocks
-from ...storage import eviction
-from ...storage.blocks import BYTES, NONE, real
-from ...storage.rows import Checkpoint, Landmarks
-from ...storage.shared import Shared
-from ...storage.tree import WIDTH, Key
+from ..errors import CacheFileError, DeviceMemoryError
+from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..storage import eviction
+from ..storage.blocks import BYTES, NONE, real
+from ..storage.rows import Checkpoint, Landmarks
+from ..storage.shared import Shared
+from ..storage.tree import WIDTH, Key
 from . import copies, pieces
 from .folder import Folder, log
 from .pieces import SEGMENT_BYTES, SPAN, STATE, Head

@@ -4,7 +4,7 @@ import time
 
 from tqdm import tqdm
 
-from ...spec.arguments import show_bytes
+from ..spec.arguments import show_bytes
 from .folder import log
 
 PATIENCE = 2.0

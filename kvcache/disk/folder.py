@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 
-from ...errors import CacheFileError
+from ..errors import CacheFileError
 from . import pieces
 from .index import Index, Use
 from .pieces import Head

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...spec.retention import BLOCK_TOKENS, Retention, n_blocks
-from ...storage.blocks import NONE
-from ...storage.prefixes import Reason
-from ...storage.reports import Lookup
-from ...storage.rows import Checkpoint
-from ...storage.shared import Shared
-from ...storage.tree import Key, checkpoints_on
+from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
+from ..storage.blocks import NONE
+from ..storage.prefixes import Reason
+from ..storage.reports import Lookup
+from ..storage.rows import Checkpoint
+from ..storage.shared import Shared
+from ..storage.tree import Key, checkpoints_on
 from .index import Entry, Index
 from .pieces import SPAN, STATE, Trail
 

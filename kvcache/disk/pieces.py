@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ...errors import CacheFileError
-from ...spec.formats import dtype_name
-from ...spec.layout import Layout
-from ...storage.tree import WIDTH
+from ..errors import CacheFileError
+from ..spec.formats import dtype_name
+from ..spec.layout import Layout
+from ..storage.tree import WIDTH
 
 VERSION = 1
 SPAN = 256

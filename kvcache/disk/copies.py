@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ...spec.formats import Records, dtype_name
-from ...spec.layout import Layout
-from ...spec.retention import BLOCK_TOKENS
-from ...storage.arenas import Arenas, packed_bytes
-from ...storage.rows import ArraySpecs
-from ...targets.base import Allocation, Target
-from ...targets.plan import Run
+from ..spec.formats import Records, dtype_name
+from ..spec.layout import Layout
+from ..spec.retention import BLOCK_TOKENS
+from ..storage.arenas import Arenas, packed_bytes
+from ..storage.rows import ArraySpecs
+from ..targets.base import Allocation, Target
+from ..targets.plan import Run
 
 _DTYPES = {dtype_name(x): x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
 

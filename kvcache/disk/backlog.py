@@ -13,13 +13,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from ...spec import recurrence
-from ...spec.retention import BLOCK_TOKENS, n_blocks
-from ...storage.blocks import NONE
-from ...storage.rows import ArraySpecs, Landmarks
-from ...storage.shared import Shared
-from ...storage.tree import WIDTH, Key, Node, checkpoints_on, tail
-from ...storage.worth import Worth
+from ..spec import recurrence
+from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..storage.blocks import NONE
+from ..storage.rows import ArraySpecs, Landmarks
+from ..storage.shared import Shared
+from ..storage.tree import WIDTH, Key, Node, checkpoints_on, tail
+from ..storage.worth import Worth
 from . import copies
 from .copies import Copy
 from .index import Use

@@ -10,9 +10,9 @@ from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
-from ...spec.retention import BLOCK_TOKENS, n_blocks
-from ...storage.blocks import NONE
-from ...storage.shared import Shared
+from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..storage.blocks import NONE
+from ..storage.shared import Shared
 from . import copies, pieces
 from .backlog import Backlog, Job, Task
 from .folder import Folder, log

@@ -10,7 +10,7 @@ REWINDING = -1
 
 
 @dataclass(eq=False, slots=True)
-class Progress:
+class LayerLengths:
     """Per row, the tokens appended to a layer, and the oldest one held past the kept ones.
 
     Layers that have had the same calls share one object, so a step is planned once for them all.
@@ -21,12 +21,12 @@ class Progress:
     held: tuple[int, ...]
     oldest: tuple[int, ...]
 
-    def advanced(self, counts: Sequence[int]) -> "Progress":
+    def advanced(self, counts: Sequence[int]) -> "LayerLengths":
         held = tuple(map(int.__add__, self.held, counts))
         if not self.retention.bounded:
-            return Progress(self.retention, held, self.oldest)
+            return LayerLengths(self.retention, held, self.oldest)
         oldest = tuple(map(max, self.oldest, map(self.retention.oldest_held, held)))
-        return Progress(self.retention, held, oldest)
+        return LayerLengths(self.retention, held, oldest)
 
     def floor(self, row: int) -> int:
         """The lowest offset, above `keep`, at which this row still has a whole window."""
@@ -38,10 +38,10 @@ class Progress:
         return [range(min(self.retention.keep, held)), range(self.oldest[row], held)]
 
 
-class Ledger:
-    """The progress of every layer. A step is open while some layer is ahead of `offsets`."""
+class SequenceLengths:
+    """What every layer holds. A step is open while some layer is ahead of `offsets`."""
 
-    def __init__(self, layers: Sequence[Progress]) -> None:
+    def __init__(self, layers: Sequence[LayerLengths]) -> None:
         self.layers = list(layers)
         self.offsets = self.layers[0].held
         self.ahead: set[int] = set()
@@ -49,30 +49,30 @@ class Ledger:
         """The layer whose write has begun, or REWINDING. Set first and cleared last."""
 
     @classmethod
-    def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "Ledger":
-        start = {r: Progress(r, (0,) * n_rows, (r.keep,) * n_rows) for r in set(retentions)}
+    def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "SequenceLengths":
+        start = {r: LayerLengths(r, (0,) * n_rows, (r.keep,) * n_rows) for r in set(retentions)}
         return cls([start[retention] for retention in retentions])
 
     @classmethod
-    def of_rows(cls, rows: Sequence[tuple["Ledger", int]]) -> "Ledger":
-        """A ledger whose rows are taken from others, none of them in mid-step."""
-        made: dict[Retention, Progress] = {}
-        shared: dict[int, Progress] = {}
-        for layer, progress in enumerate(rows[0][0].layers):
-            if id(progress) in shared:
+    def of_rows(cls, rows: Sequence[tuple["SequenceLengths", int]]) -> "SequenceLengths":
+        """The lengths of rows that are taken from others, none of them in mid-step."""
+        made: dict[Retention, LayerLengths] = {}
+        shared: dict[int, LayerLengths] = {}
+        for layer, layer_lens in enumerate(rows[0][0].layers):
+            if id(layer_lens) in shared:
                 continue
-            if progress.retention not in made:
-                held = tuple(ledger.offsets[row] for ledger, row in rows)
-                oldest = tuple(ledger.layers[layer].oldest[row] for ledger, row in rows)
-                made[progress.retention] = Progress(progress.retention, held, oldest)
-            shared[id(progress)] = made[progress.retention]
-        return cls([shared[id(progress)] for progress in rows[0][0].layers])
+            if layer_lens.retention not in made:
+                held = tuple(seq_lens.offsets[row] for seq_lens, row in rows)
+                oldest = tuple(seq_lens.layers[layer].oldest[row] for seq_lens, row in rows)
+                made[layer_lens.retention] = LayerLengths(layer_lens.retention, held, oldest)
+            shared[id(layer_lens)] = made[layer_lens.retention]
+        return cls([shared[id(layer_lens)] for layer_lens in rows[0][0].layers])
 
     @property
     def mid_step(self) -> bool:
         return bool(self.ahead) or self.interrupted is not None
 
-    def distinct(self) -> Iterable[Progress]:
+    def distinct(self) -> Iterable[LayerLengths]:
         return dict.fromkeys(self.layers)
 
     def require_whole(self, action: str) -> None:
@@ -92,7 +92,7 @@ class Ledger:
     def catch_up(self) -> bool:
         """Move `offsets` to the layer that is furthest behind. Returns whether all are there."""
         distinct = set(self.layers)
-        held = {progress.held for progress in distinct}
+        held = {layer_lens.held for layer_lens in distinct}
         if len(held) > 1:
             offsets = tuple(map(min, *held))
             self.ahead = {i for i, p in enumerate(self.layers) if p.held != offsets}
@@ -106,27 +106,27 @@ class Ledger:
     def trimmable(self) -> list[int]:
         distinct = self.distinct()
         return [
-            max(0, offset - max(progress.floor(row) for progress in distinct))
+            max(0, offset - max(layer_lens.floor(row) for layer_lens in distinct))
             for row, offset in enumerate(self.offsets)
         ]
 
     def check_rewind(self, targets: Sequence[int]) -> None:
-        for progress in self.distinct():
-            keep = progress.retention.keep
+        for layer_lens in self.distinct():
+            keep = layer_lens.retention.keep
             for row, target in enumerate(targets):
-                floor, offset = progress.floor(row), self.offsets[row]
+                floor, offset = layer_lens.floor(row), self.offsets[row]
                 if not keep < target < floor:
                     continue
-                layer = self.layers.index(progress)
+                layer = self.layers.index(layer_lens)
                 if floor > offset:
                     raise RollbackError(
                         f"An unfinished step overwrote tokens that layer {layer} needs at offset "
                         f"{target:,} of row {row}. Call reset() and feed the sequence again; a "
-                        f"`rollback` of {progress.held[row] - target:,} would have covered it."
+                        f"`rollback` of {layer_lens.held[row] - target:,} would have covered it."
                     )
                 raise RollbackError(
                     f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: layer "
-                    f"{layer} (window {progress.retention.window:,}) can undo only "
+                    f"{layer} (window {layer_lens.retention.window:,}) can undo only "
                     f"{offset - floor:,}. Raise `rollback`, trim less, or call reset()."
                 )
 
@@ -135,18 +135,18 @@ class Ledger:
         held = tuple(targets)
         self.layers, self.offsets, self.ahead = self._shared(held), held, set()
 
-    def _shared(self, held: tuple[int, ...]) -> list[Progress]:
-        """The layers at `held`, with a single Progress for all of one retention."""
+    def _shared(self, held: tuple[int, ...]) -> list[LayerLengths]:
+        """The layers at `held`, with a single LayerLengths for all of one retention."""
         oldest: dict[Retention, tuple[int, ...]] = {}
-        for progress in self.distinct():
-            known = oldest.get(progress.retention)
-            oldest[progress.retention] = (
-                progress.oldest if known is None else tuple(map(max, known, progress.oldest))
+        for layer_lens in self.distinct():
+            known = oldest.get(layer_lens.retention)
+            oldest[layer_lens.retention] = (
+                layer_lens.oldest if known is None else tuple(map(max, known, layer_lens.oldest))
             )
         made = {
-            r: Progress(
+            r: LayerLengths(
                 r, held, tuple(r.keep if n <= r.keep else o for n, o in zip(held, old, strict=True))
             )
             for r, old in oldest.items()
         }
-        return [made[progress.retention] for progress in self.layers]
+        return [made[layer_lens.retention] for layer_lens in self.layers]

@@ -12,15 +12,15 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...spec.arguments import byte_size, show_bytes
-from ...spec.origin import is_plain
-from ...spec.positions import Ledger
-from ...spec.recurrence import NEAR
-from ...storage import sequences
-from ...storage.paged import PagedStore
-from ...storage.rows import Landmarks, PagedRow
-from ...storage.shared import Shared
-from ...storage.tree import Key
+from ..spec.arguments import byte_size, show_bytes
+from ..spec.lengths import SequenceLengths
+from ..spec.origin import is_plain
+from ..spec.recurrence import NEAR
+from ..storage import sequences
+from ..storage.paged import PagedStore
+from ..storage.rows import Landmarks, PagedRow
+from ..storage.shared import Shared
+from ..storage.tree import Key
 from . import exits, pieces
 from .folder import LEAST_BYTES, Folder
 from .index import is_damage
@@ -32,7 +32,7 @@ from .threads import Readers
 from .writer import Writer
 
 Change = Callable[[Callable[[], Any]], Any]
-Started = tuple[PagedStore, Ledger, list[mx.array] | None]
+Started = tuple[PagedStore, SequenceLengths, list[mx.array] | None]
 
 SEARCH_SECONDS = 2.0
 REST_SECONDS = 30.0
