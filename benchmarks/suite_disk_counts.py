@@ -19,7 +19,7 @@ from harness import MODE, Result, in_turns, stopwatch
 from suite_recomputed import SHAPES, Shape
 
 from kvcache import Pool
-from kvcache.disk import pieces
+from kvcache.disk import file_format
 from kvcache.spec.arguments import token_ids
 from kvcache.spec.layout import Layout
 
@@ -32,7 +32,7 @@ def _settle(pool: Pool) -> None:
     """Let the writer do all that is due, so that no turn is spared by being too quick for it."""
     backlog = pool._disk.writer.backlog
     while True:
-        with pool._shared.lock:
+        with pool._block_pool.lock:
             if all(job.used and job.tasks for job in backlog.jobs) and not backlog.next_task():
                 return
         time.sleep(0.002)
@@ -84,15 +84,15 @@ def _small_pool(folder: str) -> Pool:
 
 def _populate(folder: str, n_files: int) -> list[int]:
     """Conversations of four files that all part after one system prompt. Returns one of them."""
-    rng, data = random.Random(0), memoryview(bytes(4 * pieces.SPAN))
+    rng, data = random.Random(0), memoryview(bytes(4 * file_format.SPAN))
     with _small_pool(folder) as pool:
-        layout = pieces.describe(Layout(**pool.options), recurrent=False)
+        layout = file_format.describe(Layout(**pool.options), recurrent=False)
     system, first = token_ids([rng.randrange(100_000) for _ in range(_SYSTEM)]), 0
     while n_files > 0:
-        text = system.tobytes() + rng.randbytes(8 * 4 * pieces.SPAN)
-        trail = pieces.Trail(layout, "zeros", None, text)
-        for start in range(first, trail.n_tokens, pieces.SPAN):
-            head = pieces.head_of(trail.piece(0, start, start + pieces.SPAN), [data])
+        text = system.tobytes() + rng.randbytes(8 * 4 * file_format.SPAN)
+        hashes = file_format.BlockHashes(layout, "zeros", None, text)
+        for start in range(first, hashes.n_tokens, file_format.SPAN):
+            head = file_format.head_of(hashes.label(0, start, start + file_format.SPAN), [data])
             path = Path(folder, "kvcache-v1", f"{uuid.uuid4().hex}.safetensors")
             path.write_bytes(head.encode() + data)
             n_files -= 1

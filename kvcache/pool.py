@@ -30,9 +30,9 @@ from .spec.retention import MAX_TOKENS
 from .storage import checkpoints as stored_state
 from .storage import sequences
 from .storage.arenas import Arenas
+from .storage.block_pool import BlockPool
 from .storage.paged import PagedStore
 from .storage.reports import Lookup, PoolStats
-from .storage.shared import Shared
 
 Tokens = Sequence[int] | mx.array
 T = TypeVar("T")
@@ -103,9 +103,9 @@ class Pool:
         folder = tier.checked(disk, disk_bytes, weights)
         refuse_transforms()
         self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), grow, target)
-        self._shared = Shared(self._arenas, checkpoints, weights)
+        self._block_pool = BlockPool(self._arenas, checkpoints, weights)
         self._hits = self._misses = self._reused_tokens = 0
-        self._disk = folder and tier.Tier(self._shared, *folder)
+        self._disk = folder and tier.Tier(self._block_pool, *folder)
         if self._disk:
             weakref.finalize(self, self._disk.abandon).atexit = False
 
@@ -128,11 +128,11 @@ class Pool:
         store, seq_lens, arrays = (
             self._disk.start(ids, reserve, namespace, self._change)
             if self._disk
-            else self._change(lambda: sequences.start(self._shared, ids, reserve, namespace))
+            else self._change(lambda: sequences.start(self._block_pool, ids, reserve, namespace))
         )
         cache, n_reused = KVCache._of(store, seq_lens, self._capacity, self), seq_lens.offsets[0]
         cache.checkpoint = arrays
-        with self._shared.lock:
+        with self._block_pool.lock:
             self._hits += n_reused > 0
             self._misses += n_reused == 0
             self._reused_tokens += n_reused
@@ -140,7 +140,7 @@ class Pool:
 
     def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
         """What open() would reuse, and whether the sequence would fit. This changes nothing."""
-        ids, shared = token_ids(tokens), self._shared
+        ids, shared = token_ids(tokens), self._block_pool
         stop = len(ids) + integer("reserve", reserve, 0)
         check_namespace(namespace)
         stored = self._disk and self._disk.find(ids, namespace)
@@ -159,7 +159,7 @@ class Pool:
         0 withdraws it. Raises CacheOverflowError, changing nothing, if there is no such room.
         """
         store, n_tokens = self._own(cache), integer("n_tokens", n_tokens, 0)
-        with self._shared.lock, self._shared.changing():
+        with self._block_pool.lock, self._block_pool.changing():
             sequences.reserve(store, cache.offsets, n_tokens)
 
     def release(
@@ -182,18 +182,18 @@ class Pool:
         """
         store, ids = self._own(cache), token_ids(tokens)
         self._check_releasable(cache, ids)
-        origin = store.origins[0] or self._shared.origin(None)
+        origin = store.origins[0] or self._block_pool.origin(None)
         namespace = origin.namespace if namespace is _UNSET else check_namespace(namespace)
         arrays = None if checkpoint is None else self._state(checkpoint)
 
         def publish() -> None:
             cache._consume("Pool.release()")
-            if ids and origin.reusable and not self._shared.outdated(origin, namespace):
+            if ids and origin.reusable and not self._block_pool.outdated(origin, namespace):
                 key = origin.name, namespace
                 landmarks = sequences.publish(store, ids, key, arrays, shared)
                 if self._disk:
                     self._disk.released(key, ids.tobytes(), landmarks)
-            self._shared.unregister(store.key)
+            self._block_pool.unregister(store.key)
 
         self._change(publish)
 
@@ -238,10 +238,10 @@ class Pool:
             integer("offset", reached if offset is None else offset, 1, reached),
             store.rows[row],
         )
-        return self._change(lambda: stored_state.store(self._shared, own, at, arrays))
+        return self._change(lambda: stored_state.store(self._block_pool, own, at, arrays))
 
     def _state(self, arrays: Any) -> list[mx.array]:
-        if not self._shared.index.recurrent:
+        if not self._block_pool.index.recurrent:
             raise ValueError("This pool takes no recurrent state. Make it with checkpoints=True.")
         if not isinstance(arrays, list | tuple) or not all(isinstance(x, mx.array) for x in arrays):
             raise TypeError(f"A checkpoint must be a list of mx.array, not {repr(arrays)[:60]}.")
@@ -258,8 +258,8 @@ class Pool:
         def forget() -> None:
             if self._disk:
                 self._disk.clear(names)
-            self._shared.clear(names)
-            blocks = self._shared.blocks
+            self._block_pool.clear(names)
+            blocks = self._block_pool.blocks
             self._arenas.resize(min(self._arenas.rung(blocks.used_pages), blocks.n_pages))
 
         self._change(forget)
@@ -286,7 +286,7 @@ class Pool:
         `checkpoint_bytes` are among the cached ones, and `state_bytes` lie outside the pool.
         `hits` and `misses` count calls of open(). `evictions` counts blocks and checkpoints.
         """
-        shared, page, disk = self._shared, self._arenas.geometry.page_bytes, self._disk
+        shared, page, disk = self._block_pool, self._arenas.geometry.page_bytes, self._disk
         with shared.lock, shared.changing():
             blocks, checkpoints = shared.blocks, shared.checkpoint_blocks()
             return PoolStats(
@@ -312,25 +312,25 @@ class Pool:
 
     @property
     def max_bytes(self) -> int:
-        """The budget, in whole pages. Assign to it to change it; less evicts by worth."""
-        return self._shared.blocks.max_pages * self._arenas.geometry.page_bytes
+        """The budget, in whole pages. Assign to it to change it; less evicts by priority."""
+        return self._block_pool.blocks.max_pages * self._arenas.geometry.page_bytes
 
     @max_bytes.setter
     def max_bytes(self, max_bytes: int | str) -> None:
         n_pages = self._arenas.pages_in(byte_size("max_bytes", max_bytes))
         if self._disk:
-            self._disk.make_way(self._shared.blocks.max_pages - n_pages)
+            self._disk.make_way(self._block_pool.blocks.max_pages - n_pages)
         self._change(lambda: self._arenas.set_budget(n_pages))
 
     @property
     def weights(self) -> str | None:
         """Assign another name when the weights change. What was stored stays under the old one."""
-        return self._shared.weights
+        return self._block_pool.weights
 
     @weights.setter
     def weights(self, weights: str | None) -> None:
-        with self._shared.lock:
-            self._shared.weights = weights_name(weights)
+        with self._block_pool.lock:
+            self._block_pool.weights = weights_name(weights)
 
     @property
     def disk(self) -> str | None:
@@ -345,9 +345,9 @@ class Pool:
     def _change(self, action: Callable[[], T]) -> T:
         """For what counts blocks and may launch copies."""
         refuse_transforms()
-        with self._shared.lock:
+        with self._block_pool.lock:
             try:
-                with self._shared.changing():
+                with self._block_pool.changing():
                     result = action()
                 self._arenas.submit()
             except BaseException:
@@ -377,7 +377,7 @@ class Pool:
             raise ValueError(
                 f'The pool runs on "{self._arenas.target.name}", not "{target}". Omit `target`.'
             )
-        shared, offsets = self._shared, saved.seq_lens.offsets
+        shared, offsets = self._block_pool, saved.seq_lens.offsets
         capacity = max(self._capacity, min(max(offsets), MAX_TOKENS))
         with shared.lock:
             origins = [*map(shared.adopted, saved.origins or [None] * len(offsets))]

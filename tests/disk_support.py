@@ -8,7 +8,7 @@ import numpy as np
 from support import assert_same_bits
 
 from kvcache import KVCache, Pool
-from kvcache.disk.pieces import read_head
+from kvcache.disk.file_format import read_head
 
 SHAPES = {
     "global": {"n_layers": 2},
@@ -65,7 +65,7 @@ def _append(pool, cache, tokens, start):
 
 def feed(pool, cache, tokens):
     """From the cache's offset on, with checkpoints where the pool asks for them."""
-    start, recurrent = cache.offsets[0], pool._shared.index.recurrent
+    start, recurrent = cache.offsets[0], pool._block_pool.index.recurrent
     wanted = pool.checkpoint_offsets(cache, len(tokens) - start) if recurrent else []
     if start < len(tokens):
         _append(pool, cache, tokens, start)
@@ -82,7 +82,7 @@ def check(pool, cache, tokens):
     for layer in range(pool.options["n_layers"]):
         for got, wanted in zip(cache.read(layer), fresh.read(layer), strict=True):
             assert_same_bits(got, wanted)
-    if pool._shared.index.recurrent:
+    if pool._block_pool.index.recurrent:
         for got, wanted in zip(cache.checkpoint, state_after(pool, tokens[:n]), strict=True):
             assert got.dtype == wanted.dtype and mx.array_equal(got, wanted)
 
@@ -94,7 +94,7 @@ def turn(pool, prompt, reply=(), namespace=None, shared=False, checked=True):
         check(pool, cache, prompt)
     feed(pool, cache, prompt)
     feed(pool, cache, tokens)
-    state = state_after(pool, tokens) if pool._shared.index.recurrent else None
+    state = state_after(pool, tokens) if pool._block_pool.index.recurrent else None
     pool.release(cache, tokens, checkpoint=state, shared=shared)
     return n_reused
 
@@ -120,7 +120,7 @@ def settle(pool):
     """Wait until the writer has done all that is due."""
     backlog, deadline = pool._disk.writer.backlog, time.monotonic() + 60
     while time.monotonic() < deadline:
-        with pool._shared.lock:
+        with pool._block_pool.lock:
             if all(job.used and job.tasks for job in backlog.jobs) and not backlog.next_task():
                 return
         time.sleep(0.002)
@@ -131,8 +131,8 @@ def files(folder):
     """In the order of their tokens."""
 
     def place(path):
-        piece = read_head(str(path)).piece
-        return piece.start + piece.first, piece.kind
+        label = read_head(str(path)).label
+        return label.start + label.first, label.kind
 
     return sorted(Path(folder).glob("kvcache-v1/*.safetensors"), key=place)
 

@@ -89,13 +89,13 @@ def assert_counts_agree(pool):
 
     def counts():
         cached = [sorted(queue) for queue in blocks.queues._queues]
-        arrays = blocks.ref_count.tolist(), blocks.claims.tolist(), sorted(blocks._free_pages)
+        arrays = blocks.ref_count.tolist(), blocks.cache_count.tolist(), sorted(blocks._free_pages)
         return pool.stats(), blocks.promised_pages, list(blocks.queues.pages), cached, arrays
 
     pool.stats()
-    blocks = pool._shared.blocks
+    blocks = pool._block_pool.blocks
     before = counts()
-    pool._shared._recount()
+    pool._block_pool._recount()
     assert counts() == before
     held = [page for block in np.flatnonzero(blocks.size) for page in blocks.pages_of(block)]
     assert sorted(held + blocks._free_pages) == list(range(blocks.n_pages))
@@ -104,5 +104,5 @@ def assert_counts_agree(pool):
 def assert_no_page_is_lost(pool):
     """For a pool whose caches have all been dropped."""
     pool.clear()
-    assert pool.stats()["free_bytes"] == pool.nbytes and not pool._shared.blocks.promised_pages
+    assert pool.stats()["free_bytes"] == pool.nbytes and not pool._block_pool.blocks.promised_pages
     assert_counts_agree(pool)

@@ -8,7 +8,7 @@ from contextlib import closing
 
 from ..disk.folder import Folder
 from ..disk.index import is_damage
-from ..disk.progress import Progress
+from ..disk.progress import ProgressBar
 from ..disk.tier import folder_path
 from ..errors import CacheFileError
 from ..spec.arguments import show_bytes
@@ -65,7 +65,7 @@ def _run(folder: Folder, model: str | None, clear: bool) -> None:
         print(f"{name:{max(width, 6)}} {n_files:8,} {show_bytes(size):>11}  {when}")
     if clear:
         total, before = sum(row[2] for row in models), index.size()
-        with closing(Progress("Deleting", total)) as progress:
+        with closing(ProgressBar("Deleting", total)) as progress:
             folder.on_progress = lambda: progress.reached(min(before - index.size(), total))
             for row in models:
                 folder.remove(index.names(row[0]))

@@ -8,5 +8,5 @@ writer      the thread that writes it
 copies      between a pool's blocks and flat bytes
 folder      the files, within a budget that processes share
 index       where to find them
-pieces      one file
+file_format one file
 """

@@ -1,4 +1,4 @@
-"""A folder of pieces, within a budget, that several processes use and any of them may be killed in.
+"""A folder of files, within a budget, that several processes use and any of them may be killed in.
 
 A file is counted before it is written and deleted before it is uncounted, so a kill can only make
 the count too high. It is found only once it is whole, and its writer locks it until then.
@@ -17,15 +17,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 
 from ..errors import CacheFileError
-from . import pieces
-from .index import Index, Use
-from .pieces import Head
+from . import file_format
+from .file_format import Head
+from .index import Index, Role
 
 log = logging.getLogger("kvcache.disk")
 
 DEFAULT_BYTES = 20 * 10**9
 LEAST_BYTES = 2**17
-_OWN_FOLDER = f"kvcache-v{pieces.VERSION}"
+_OWN_FOLDER = f"kvcache-v{file_format.VERSION}"
 _NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 _DISK_BLOCK = 4096
 _LEFT_FREE = 10**9  # or a twentieth of a small disk
@@ -41,7 +41,7 @@ def _private(path: str, flags: int) -> int:
 
 
 def _is_being_written(path: str) -> bool:
-    with suppress(FileNotFoundError), pieces.opened(path) as file:
+    with suppress(FileNotFoundError), file_format.opened(path) as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -152,9 +152,9 @@ class Folder:
                 return
             if not (status := os.stat(path)).st_size:
                 raise CacheFileError("its writer was killed before it began")
-            head = pieces.read_head(path)
-            index.reserve(name, head, _on_disk(status.st_size), Use.NEEDED, status.st_mtime)
-            if index.publish(name, head.piece.parent):
+            head = file_format.read_head(path)
+            index.reserve(name, head, _on_disk(status.st_size), Role.NEEDED, status.st_mtime)
+            if index.publish(name, head.label.parent):
                 return
         except FileNotFoundError:
             return
@@ -165,7 +165,7 @@ class Folder:
     def _remove(self, index: Index, name: str) -> bool:
         path, ours = self.file(name), False
         with suppress(OSError):
-            ours = pieces.is_ours(path)
+            ours = file_format.is_ours(path)
         if ours:
             with suppress(FileNotFoundError):
                 os.unlink(path)
@@ -200,7 +200,7 @@ class Folder:
                 index.remove(name)
             raise
 
-    def put(self, head: Head, parts: Sequence[memoryview], use: Use, used: float) -> int | None:
+    def put(self, head: Head, parts: Sequence[memoryview], use: Role, used: float) -> int | None:
         """Returns the bytes written, or None if all that could make room was `used` later."""
         index, name, start = self.index(), f"{uuid.uuid4().hex}.safetensors", head.encode()
         size = len(start) + head.n_bytes
@@ -214,7 +214,7 @@ class Folder:
             file.writelines([start, *parts])
             file.flush()
             with index.changing():
-                if not index.publish(name, head.piece.parent):
+                if not index.publish(name, head.label.parent):
                     self._remove(index, name)
         return size
 
@@ -227,7 +227,7 @@ class Folder:
         for number, name in enumerate(names):
             with suppress(CacheFileError, OSError):
                 if number:
-                    pieces.verify(self.file(name))
+                    file_format.verify(self.file(name))
                     self.on_progress()
                     continue
             self.remove([name])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .pieces import Head
+from .file_format import Head
 
 _VERSION = 1
 _SCHEMA = f"""
@@ -48,7 +48,7 @@ _PASSING = {
 }
 
 
-class Use(IntEnum):
+class Role(IntEnum):
     SPARE = 0
     """State that a later turn has outdated. It serves only an edit, and goes first."""
     NEEDED = 1
@@ -165,12 +165,12 @@ class Index:
         )
         return self._value("SELECT clock FROM folder")
 
-    def reserve(self, name: str, head: Head, size: int, use: Use, used: float) -> None:
-        piece = head.piece
-        row = name, piece.model, piece.namespace, size, int(use), used, piece.start + piece.first
+    def reserve(self, name: str, head: Head, size: int, use: Role, used: float) -> None:
+        label = head.label
+        row = name, label.model, label.namespace, size, int(use), used, label.start + label.first
         self._db.execute(
             "INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?, ?, ?, ?, NULL, ?, ?, ?, ?)",
-            (*row, piece.kind, piece.first, head.n_bytes, _sketch(piece.tokens)),
+            (*row, label.kind, label.first, head.n_bytes, _sketch(label.tokens)),
         )
 
     def publish(self, name: str, parent: str) -> bool:
@@ -178,21 +178,21 @@ class Index:
         query = "UPDATE OR IGNORE files SET parent = ? WHERE name = ?"
         return self._db.execute(query, (parent, name)).rowcount == 1
 
-    def renew(self, uses: Iterable[tuple[str, Use]], used: float) -> None:
+    def renew(self, uses: Iterable[tuple[str, Role]], used: float) -> None:
         self._db.executemany(
             "UPDATE files SET use = max(use, ?), used = max(used, ?) WHERE name = ?",
             [(int(use), used, name) for name, use in uses],
         )
 
     def demote(self, names: Iterable[str]) -> None:
-        query = f"UPDATE files SET use = {Use.SPARE} WHERE use = {Use.NEEDED} AND name = ?"
+        query = f"UPDATE files SET use = {Role.SPARE} WHERE use = {Role.NEEDED} AND name = ?"
         self._db.executemany(query, [(name,) for name in names])
 
     def least_useful(self, before: float) -> str | None:
         """Spare state, then the oldest, and of one sequence the end. Nothing needed since."""
         query = "SELECT name, use, used FROM files ORDER BY use > 0, used, -start LIMIT 1"
         for name, use, used in self._db.execute(query).fetchall():
-            return name if use == Use.SPARE or used < before else None
+            return name if use == Role.SPARE or used < before else None
         return None
 
     def remove(self, name: str) -> bool:

@@ -11,7 +11,7 @@ PATIENCE = 2.0
 """Seconds before the first word, and between lines in a log."""
 
 
-class Progress:
+class ProgressBar:
     """A bar on a terminal, and lines in the log elsewhere."""
 
     def __init__(self, doing: str, n_bytes: int) -> None:

@@ -14,15 +14,15 @@ import numpy as np
 from ..errors import CacheFileError, DeviceMemoryError
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..storage import eviction
+from ..storage.block_pool import BlockPool
 from ..storage.blocks import BYTES, NONE, real
 from ..storage.rows import Checkpoint, Landmarks
-from ..storage.shared import Shared
 from ..storage.tree import WIDTH, Key
-from . import copies, pieces
+from . import copies, file_format
+from .file_format import SEGMENT_BYTES, SPAN, STATE, Head
 from .folder import Folder, log
-from .pieces import SEGMENT_BYTES, SPAN, STATE, Head
-from .progress import Progress
-from .search import Held, Read, Survey
+from .progress import ProgressBar
+from .search import FileRead, Held, Survey
 from .threads import Readers
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _FILES_AHEAD = 3  # One more is on its way to the pool.
 
 @dataclass
 class _Reading:
-    read: Read
+    read: FileRead
     path: str
     buffer: mx.array
     head: "Future[Head]"
@@ -47,11 +47,13 @@ class _Reading:
 class Restoration:
     """One attempt to bring a sequence's prefix into a pool. Its blocks count while it lives."""
 
-    def __init__(self, pool: Shared, key: Key, survey: Survey, change: Callable[..., Any]) -> None:
+    def __init__(
+        self, pool: BlockPool, key: Key, survey: Survey, change: Callable[..., Any]
+    ) -> None:
         self._pool, self._key, self._survey, self._change = pool, key, survey, change
         self._origin = pool.origin(key[1])
         self._row, self._state = pool.empty_row(), pool.empty_row()
-        self._offset, self._reads = 0, list[Read]()
+        self._offset, self._reads = 0, list[FileRead]()
         self._checkpoint: Checkpoint | None = None
         self._n_verified = 0
         self.unusable: str | None = None
@@ -61,13 +63,13 @@ class Restoration:
         """Hold what memory has and allocate the rest, if the sequence could then reach `stop`."""
         pool, blocks, survey = self._pool, self._pool.blocks, self._survey
         reads, n_state = survey.reads(held, offset), 0
-        tables = [np.full(n_blocks(offset), NONE, np.int64) for _ in self._row.chains]
-        for kind, table in enumerate(tables):
+        columns = [np.full(n_blocks(offset), NONE, np.int64) for _ in self._row.tables]
+        for kind, column in enumerate(columns):
             numbers = [n for n in survey.numbers(held, kind, offset) if n < len(held.blocks)]
-            table[numbers] = [held.blocks[number][kind] for number in numbers]
+            column[numbers] = [held.blocks[number][kind] for number in numbers]
         rows = [read for read in reads if read.kind != STATE]
         for read in rows:
-            tables[read.kind][read.numbers] = NONE
+            columns[read.kind][read.numbers] = NONE
         self._checkpoint = next((c for c in held.checkpoints if c.offset == offset), None)
         state = np.array([self._checkpoint.block] if self._checkpoint else [], np.int64)
         if len(rows) < len(reads):
@@ -75,15 +77,15 @@ class Restoration:
 
         sizes = pool.arenas.geometry.block_pages
         n_new = n_state + sum(len(read.numbers) * sizes[read.kind] for read in rows)
-        n_held = sum(blocks.pages_to_refer(real(table)) for table in (*tables, state))
+        n_held = sum(blocks.pages_to_refer(real(column)) for column in (*columns, state))
         later = self._row.pages_to_reach(offset, stop)
         if n_held + n_new + max(later - n_state, 0) > blocks.unpromised:
             return False
         self._registration = pool.register(self, [self._row, self._state])
-        chains = [*self._row.chains, self._state.chains[0]]
-        for chain, table in zip(chains, (*tables, state), strict=True):
-            chain.blocks = table
-            blocks.refer(real(table))
+        tables = [*self._row.tables, self._state.tables[0]]
+        for table, column in zip(tables, (*columns, state), strict=True):
+            table.blocks = column
+            blocks.refer(real(column))
         try:
             pool.arenas.make_room(n_new)
         except DeviceMemoryError:
@@ -91,9 +93,9 @@ class Restoration:
             return False
         for read in rows:
             kind = read.kind
-            chains[kind].put({n: blocks.allocate(sizes[kind], kind) for n in read.numbers})
+            tables[kind].put({n: blocks.allocate(sizes[kind], kind) for n in read.numbers})
         if n_state:
-            chains[-1].put({0: blocks.allocate(n_state, BYTES)})
+            tables[-1].put({0: blocks.allocate(n_state, BYTES)})
         self._offset, self._reads = offset, reads
         return True
 
@@ -102,7 +104,7 @@ class Restoration:
         began, done = time.monotonic(), 0
         total = sum(read.entry.n_bytes for read in self._reads)
         with (
-            closing(Progress(f"Reading {self._offset:,} tokens from disk", total)) as progress,
+            closing(ProgressBar(f"Reading {self._offset:,} tokens from disk", total)) as progress,
             closing(self._readings(folder, readers)) as readings,  # type: ignore[type-var]
         ):
             for reading in readings:
@@ -129,7 +131,7 @@ class Restoration:
         try:
             for read in self._reads:
                 if read.kind == STATE:
-                    size = self._pool.blocks.size.item(self._state.chains[0].block(0))
+                    size = self._pool.blocks.size.item(self._state.tables[0].block(0))
                     buffer = mx.zeros((size, self._pool.arenas.geometry.page_bytes), mx.uint8)
                 elif len(given) > 1:
                     mx.eval(given[0].tickets)
@@ -146,19 +148,21 @@ class Restoration:
                 for future in reading.checksums:
                     future.cancel()
 
-    def _n_bytes(self, read: Read) -> int:
+    def _n_bytes(self, read: FileRead) -> int:
         if read.kind == STATE:
             return read.entry.n_bytes
         n_tokens = read.entry.stop - read.entry.first
         return n_tokens * copies.token_bytes(self._pool.arenas.layout, read.kind)
 
-    def _start(self, read: Read, path: str, buffer: mx.array, readers: Readers) -> _Reading:
+    def _start(self, read: FileRead, path: str, buffer: mx.array, readers: Readers) -> _Reading:
         """Reads straight into an array's memory, which on a Mac is the GPU's too."""
         n_bytes = self._n_bytes(read)
         view = memoryview(buffer).cast("B")[:n_bytes]  # type: ignore[arg-type]
-        head = readers.submit(pieces.read_head, path)
+        head = readers.submit(file_format.read_head, path)
         checksums = [
-            readers.submit(pieces.read_segment, path, n_bytes - at, view[at : at + SEGMENT_BYTES])
+            readers.submit(
+                file_format.read_segment, path, n_bytes - at, view[at : at + SEGMENT_BYTES]
+            )
             for at in range(0, n_bytes, SEGMENT_BYTES)
         ]
         return _Reading(read, path, buffer, head, checksums)
@@ -168,12 +172,12 @@ class Restoration:
             return future.result(max(deadline - time.monotonic(), 0))
 
         (kind, span, entry, _), head = reading.read, result(reading.head)
-        piece, trail, shared = head.piece, self._survey.trail, entry.shared * WIDTH
+        label, hashes, shared = head.label, self._survey.hashes, entry.shared * WIDTH
         if (
-            (piece.parent, piece.kind, piece.first) != (trail.parent(span), kind, entry.first)
-            or (len(piece.tokens), head.n_bytes)
+            (label.parent, label.kind, label.first) != (hashes.parent(span), kind, entry.first)
+            or (len(label.tokens), head.n_bytes)
             != (entry.stop * WIDTH, self._n_bytes(reading.read))
-            or piece.tokens[:shared] != trail.tokens(span)[:shared]
+            or label.tokens[:shared] != hashes.tokens(span)[:shared]
         ):
             raise CacheFileError("it belongs to other tokens, weights or layers")
         head.compare([*map(result, reading.checksums)])
@@ -184,15 +188,15 @@ class Restoration:
 
         def launch() -> None:
             if read.kind == STATE:
-                block = self._state.chains[0].blocks
+                block = self._state.tables[0].blocks
                 arenas.copy_in(block.item(), reading.buffer)
                 mx.eval([allocation.ticket for allocation in arenas.allocations])
-                specs = copies.specs_from_json(head.piece.arrays)
+                specs = copies.specs_from_json(head.label.arrays)
                 self._checkpoint = Checkpoint(self._offset, arenas.blocks.tags(block).item(), specs)
             else:
-                chain, first = self._row.chains[read.kind], read.span * SPAN + read.entry.first
+                table, first = self._row.tables[read.kind], read.span * SPAN + read.entry.first
                 stretches = [
-                    copies.Stretch(chain.block(n), at - first, min(BLOCK_TOKENS, self._offset - at))
+                    copies.Stretch(table.block(n), at - first, min(BLOCK_TOKENS, self._offset - at))
                     for n in read.numbers
                     for at in [n * BLOCK_TOKENS]
                 ]
@@ -209,16 +213,16 @@ class Restoration:
         pool, offset = self._pool, self._offset
         if self._key[0] != pool.weights or pool.outdated(self._origin, self._key[1]):
             return
-        tables = [chain.blocks.copy() for chain in self._row.chains]
+        columns = [table.blocks.copy() for table in self._row.tables]
         for read in self._reads[self._n_verified :]:
             if read.kind != STATE:
-                tables[read.kind][read.numbers] = NONE
-                if not self._row.chains[read.kind].retention.bounded:
+                columns[read.kind][read.numbers] = NONE
+                if not self._row.tables[read.kind].retention.bounded:
                     offset = min(offset, read.numbers[0] * BLOCK_TOKENS)
         if offset:
-            text = self._survey.trail.text[: offset * WIDTH]
+            text = self._survey.hashes.text[: offset * WIDTH]
             state = [c for c in [self._checkpoint] if c and c.offset == offset]
-            blocks = [table[: n_blocks(offset)].tolist() for table in tables]
+            blocks = [column[: n_blocks(offset)].tolist() for column in columns]
             line = pool.index.add(text, self._key, blocks, state)
             eviction.rate(pool.index, line, text, Landmarks(offset, prompt_end=offset))
 

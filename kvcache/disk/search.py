@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
+from ..storage.block_pool import BlockPool
 from ..storage.blocks import NONE
 from ..storage.prefixes import Reason
 from ..storage.reports import Lookup
 from ..storage.rows import Checkpoint
-from ..storage.shared import Shared
 from ..storage.tree import Key, checkpoints_on
+from .file_format import SPAN, STATE, BlockHashes
 from .index import Entry, Index
-from .pieces import SPAN, STATE, Trail
 
 
 class Held(NamedTuple):
@@ -24,7 +24,7 @@ class Held(NamedTuple):
     """The newest first."""
 
     @classmethod
-    def in_pool(cls, pool: Shared, key: Key, text: bytes) -> "Held":
+    def in_pool(cls, pool: BlockPool, key: Key, text: bytes) -> "Held":
         line, matched = pool.index.line(key, text)
         found = checkpoints_on(line, text, matched) if pool.index.recurrent else ()
         return cls(matched, [node.blocks for node in line[1:]], [c for _, c in found])
@@ -53,7 +53,7 @@ class Found(NamedTuple):
         )
 
 
-class Read(NamedTuple):
+class FileRead(NamedTuple):
     kind: int
     span: int
     entry: Entry
@@ -64,8 +64,10 @@ class Read(NamedTuple):
 class Survey:
     """What the index has for one sequence. Without `index` it knows only what it asked before."""
 
-    def __init__(self, trail: Trail, retentions: Sequence[Retention], recurrent: bool) -> None:
-        self.trail, self._retentions, self._recurrent = trail, retentions, recurrent
+    def __init__(
+        self, hashes: BlockHashes, retentions: Sequence[Retention], recurrent: bool
+    ) -> None:
+        self.hashes, self._retentions, self._recurrent = hashes, retentions, recurrent
         self.index: Index | None = None
         self.unusable: set[str] = set()
         self._entries: dict[tuple[int, int], list[Entry]] = {}
@@ -76,7 +78,7 @@ class Survey:
         if (kind, span) not in self._entries:
             if self.index is None:
                 return []
-            found = self.index.entries(self.trail.parent(span), kind, self.trail.tokens(span))
+            found = self.index.entries(self.hashes.parent(span), kind, self.hashes.tokens(span))
             self._partings |= {span * SPAN + e.shared for e in found if e.shared < e.stop}
             useful = [e for e in found if e.shared > e.first or e.shared == e.stop]
             self._entries[kind, span] = sorted(useful, key=lambda e: (-e.shared, e.first))
@@ -106,7 +108,7 @@ class Survey:
         return min(reach, stop)
 
     def _global_reach(self, held: Held) -> int | None:
-        stop, kinds = self.trail.n_tokens, self._kinds(bounded=False)
+        stop, kinds = self.hashes.n_tokens, self._kinds(bounded=False)
         for kind in kinds:
             number = held.n_matched // BLOCK_TOKENS
             while (reach := self._reach(held, kind, number, stop)) == (number + 1) * BLOCK_TOKENS:
@@ -130,7 +132,7 @@ class Survey:
     def longest(self, held: Held, at_least: int = 0) -> Found:
         """Its `n_tokens` means nothing unless it is above `at_least`."""
         matched = self._global_reach(held)
-        offset = self.trail.n_tokens if matched is None else matched
+        offset = self.hashes.n_tokens if matched is None else matched
         reason: Reason | None = None
         while offset > at_least:
             if self._recurrent:
@@ -142,9 +144,9 @@ class Survey:
                 break
             offset, reason = whole, "evicted"
         matched = max(offset, held.n_matched) if matched is None else matched
-        parted = matched in self._partings and matched < self.trail.n_tokens
+        parted = matched in self._partings and matched < self.hashes.n_tokens
         if reason is None or offset == matched:
-            reason = "whole" if matched == self.trail.n_tokens else "differs" if parted else "new"
+            reason = "whole" if matched == self.hashes.n_tokens else "differs" if parted else "new"
         return Found(offset, matched, reason, parted)
 
     def numbers(self, held: Held, kind: int, offset: int) -> list[int]:
@@ -156,18 +158,20 @@ class Survey:
             first -= 1
         return [*kept, *range(first, n_blocks(offset))]
 
-    def reads(self, held: Held, offset: int) -> list[Read]:
+    def reads(self, held: Held, offset: int) -> list[FileRead]:
         """What to read to reach an offset that longest() gave, from the sequence's start on."""
-        reads: dict[str, Read] = {}
+        reads: dict[str, FileRead] = {}
         for kind in range(len(self._retentions)):
             for number in self.numbers(held, kind, offset):
                 if held.reach(kind, number) < min(offset, (number + 1) * BLOCK_TOKENS):
                     entry, span = self.best(kind, number)[1], number * BLOCK_TOKENS // SPAN
                     assert entry is not None
-                    reads.setdefault(entry.name, Read(kind, span, entry, [])).numbers.append(number)
+                    reads.setdefault(entry.name, FileRead(kind, span, entry, [])).numbers.append(
+                        number
+                    )
         ordered = sorted(reads.values(), key=lambda read: read.numbers[0])
         if self._recurrent and all(c.offset != offset for c in held.checkpoints):
             entry = self.checkpoint(offset, offset - 1)[1]
             assert entry is not None
-            ordered.append(Read(STATE, (offset - 1) // SPAN, entry, []))
+            ordered.append(FileRead(STATE, (offset - 1) // SPAN, entry, []))
         return ordered

@@ -17,15 +17,15 @@ from ..spec.lengths import SequenceLengths
 from ..spec.origin import is_plain
 from ..spec.recurrence import NEAR
 from ..storage import sequences
+from ..storage.block_pool import BlockPool
 from ..storage.paged import PagedStore
 from ..storage.rows import Landmarks, PagedRow
-from ..storage.shared import Shared
 from ..storage.tree import Key
-from . import exits, pieces
+from . import exits, file_format
+from .file_format import BlockHashes
 from .folder import LEAST_BYTES, Folder
 from .index import is_damage
-from .pieces import Trail
-from .progress import Progress
+from .progress import ProgressBar
 from .restore import Restoration
 from .search import Found, Held, Survey
 from .threads import Readers
@@ -79,8 +79,11 @@ def folder_path(disk: "str | os.PathLike[str]") -> str:
 
 
 class Tier:
-    def __init__(self, pool: Shared, root: str, budget: int | None) -> None:
-        self._pool, self._layout = pool, pieces.describe(pool.arenas.layout, pool.index.recurrent)
+    def __init__(self, pool: BlockPool, root: str, budget: int | None) -> None:
+        self._pool, self._layout = (
+            pool,
+            file_format.describe(pool.arenas.layout, pool.index.recurrent),
+        )
         self._folder, self._searching = Folder(root, patience=SEARCH_SECONDS), threading.Lock()
         self._readers, self.writer = Readers(), Writer(pool, Folder(root, budget))
         self._models: set[str] = set()
@@ -97,7 +100,7 @@ class Tier:
     def is_open(self) -> bool:
         return not self._closing and os.getpid() == self._process  # A fork has no threads.
 
-    def _trail(self, key: Key, text: bytes) -> Trail | None:
+    def _hashes(self, key: Key, text: bytes) -> BlockHashes | None:
         weights, namespace = key
         if weights is None or not self.is_open:
             return None
@@ -107,9 +110,9 @@ class Tier:
                 "For the disk, use strings, numbers or tuples of them."
             )
             return None
-        trail = Trail(self._layout, weights, namespace, text)
-        self._models.add(trail.model)
-        return trail
+        hashes = BlockHashes(self._layout, weights, namespace, text)
+        self._models.add(hashes.model)
+        return hashes
 
     def _search(self, survey: Survey, held: Held, at_least: int) -> Found | None:
         """Runs on a reader's thread."""
@@ -129,15 +132,15 @@ class Tier:
 
     def _find(self, key: Key, text: bytes, unusable: set[str]) -> tuple[Survey, Found] | None:
         """What memory and disk have together, if the disk adds anything."""
-        pool, trail = self._pool, self._trail(key, text)
-        if trail is None or time.monotonic() < self._rest_until or self._being_cleared(trail):
+        pool, hashes = self._pool, self._hashes(key, text)
+        if hashes is None or time.monotonic() < self._rest_until or self._being_cleared(hashes):
             return None
         with pool.lock, pool.changing():
             own = pool.index.find(text, key)
-            if own.n_tokens == trail.n_tokens:
+            if own.n_tokens == hashes.n_tokens:
                 return None
             held = Held.in_pool(pool, key, text)
-        survey = Survey(trail, pool.index.retentions, pool.index.recurrent)
+        survey = Survey(hashes, pool.index.retentions, pool.index.recurrent)
         survey.unusable = unusable
         future = self._readers.submit(self._search, survey, held, own.n_tokens)
         try:
@@ -157,9 +160,9 @@ class Tier:
             hit = hit._replace(reason="differs")
         return survey, hit
 
-    def _being_cleared(self, trail: Trail) -> bool:
+    def _being_cleared(self, hashes: BlockHashes) -> bool:
         return any(
-            trail.model in models and namespace in (None, trail.namespace)
+            hashes.model in models and namespace in (None, hashes.namespace)
             for models, namespace in list(self.writer.clearing)
         )
 
@@ -268,9 +271,9 @@ class Tier:
 
     def released(self, key: Key, text: bytes, landmarks: Landmarks) -> None:
         """With the pool's lock held."""
-        if (trail := self._trail(key, text)) is not None:
+        if (hashes := self._hashes(key, text)) is not None:
             self.writer.do()  # First, in case of an interrupt. The writer has to wait for the lock.
-            self.writer.backlog.add(key, trail, landmarks)
+            self.writer.backlog.add(key, hashes, landmarks)
 
     def _before_evict(self, block: int) -> None:
         if self.writer.backlog.rescue(block):
@@ -281,11 +284,11 @@ class Tier:
         if not self.is_open:
             return
         self.writer.backlog.forget(namespaces)
-        models = [*self._models, pieces.model_label(self._pool.weights or "")]
+        models = [*self._models, file_format.model_label(self._pool.weights or "")]
         if namespaces is None:
             self.writer.clearing.append((models, None))
         for namespace in filter(is_plain, namespaces or ()):
-            self.writer.clearing.append((models, pieces.namespace_label(namespace)))
+            self.writer.clearing.append((models, file_format.namespace_label(namespace)))
 
     def wait(self, flush: bool, end: bool = False) -> bool:
         """Until the writer has done its chores and, with `flush`, its backlog."""
@@ -298,7 +301,7 @@ class Tier:
         if not flush:
             writer.do(writer.clear)
         writer.do(partial(writer.flush, done, end) if flush else done.set)
-        with closing(Progress("Writing prompts to disk", n_bytes)) as progress:
+        with closing(ProgressBar("Writing prompts to disk", n_bytes)) as progress:
             while writer.thread.is_alive() and not done.is_set():
                 (writer.thread.join if end else done.wait)(0.1)
                 if time.monotonic() - max(writer.last_progress, began) > STALL_SECONDS:

@@ -11,13 +11,13 @@ from queue import Empty, SimpleQueue
 import mlx.core as mx
 
 from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..storage.block_pool import BlockPool
 from ..storage.blocks import NONE
-from ..storage.shared import Shared
-from . import copies, pieces
-from .backlog import Backlog, Job, Task
+from . import copies, file_format
+from .backlog import Backlog, Released, Task
+from .file_format import SPAN, STATE
 from .folder import Folder, log
-from .index import Index, Use, is_damage
-from .pieces import SPAN, STATE
+from .index import Index, Role, is_damage
 from .search import Held, Survey
 
 Chore = Callable[[], object]
@@ -30,7 +30,7 @@ _REPEAT_AFTER = 300.0
 
 
 class Writer:
-    def __init__(self, pool: Shared, folder: Folder) -> None:
+    def __init__(self, pool: BlockPool, folder: Folder) -> None:
         self._pool, self.folder, self.backlog = pool, folder, Backlog(pool)
         self.written_bytes = self.folder_bytes = self.n_lost = 0
         self.last_progress = time.monotonic()
@@ -127,7 +127,7 @@ class Writer:
     def renew(self, names: list[str]) -> None:
         index = self.folder.index()
         with index.changing():
-            index.renew([(name, Use.NEEDED) for name in names], index.now())
+            index.renew([(name, Role.NEEDED) for name in names], index.now())
 
     def _step(self) -> float | None:
         """Do one thing. Returns how long there is nothing more to do."""
@@ -145,22 +145,22 @@ class Writer:
             self._attempt(chosen[0], lambda: self._write(*chosen))
         return 0
 
-    def _attempt(self, job: Job, action: Chore) -> None:
+    def _attempt(self, job: Released, action: Chore) -> None:
         # What follows a clear() must not be written before it, nor count on what it deletes.
         if not (self._safely(self.clear) if self.clearing else True) or not self._safely(action):
             self._give_up(job)
 
-    def _give_up(self, job: Job) -> None:
+    def _give_up(self, job: Released) -> None:
         self.n_lost += 1
         with self._pool.lock:
             self.backlog.finish(job)
 
-    def _survey(self, job: Job, index: Index) -> Survey:
-        survey = Survey(job.trail, self._pool.index.retentions, self._pool.index.recurrent)
+    def _survey(self, job: Released, index: Index) -> Survey:
+        survey = Survey(job.hashes, self._pool.index.retentions, self._pool.index.recurrent)
         survey.index = index
         return survey
 
-    def _lacking(self, survey: Survey, task: Task, found: dict[str, Use]) -> int | None:
+    def _lacking(self, survey: Survey, task: Task, found: dict[str, Role]) -> int | None:
         """The offset from which the disk lacks a task's data. Adds the files that have the rest."""
         if task.kind == STATE:
             if (entry := survey.checkpoint(task.stop, task.stop - 1)[1]) is None:
@@ -174,9 +174,9 @@ class Writer:
             found[entry.name] = max(task.use, found.get(entry.name, task.use))
         return None
 
-    def _sift(self, job: Job) -> None:
+    def _sift(self, job: Released) -> None:
         """Renew the files that a new job needs, and leave it only the tasks that have none."""
-        index, found = self.folder.index(), dict[str, Use]()
+        index, found = self.folder.index(), dict[str, Role]()
         with index.reading():
             survey = self._survey(job, index)
             left = [t for t in list(job.tasks) if self._lacking(survey, t, found) is not None]
@@ -194,9 +194,9 @@ class Writer:
     def _is_state(self, kind: int) -> bool:
         return kind == STATE or self._pool.index.retentions[kind].bounded
 
-    def _state_is_worthwhile(self, job: Job, survey: Survey, tasks: list[Task]) -> bool:
+    def _state_is_worthwhile(self, job: Released, survey: Survey, tasks: list[Task]) -> bool:
         """So that a conversation which is never idle, and then killed, does not lose everything."""
-        layout, n_tokens = self._pool.arenas.layout, job.trail.n_tokens
+        layout, n_tokens = self._pool.arenas.layout, job.hashes.n_tokens
         kinds = range(len(layout.kinds))
         size = sum(task.n_bytes for task in tasks if self._is_state(task.kind))
         per_token = sum(copies.token_bytes(layout, k) for k in kinds if not self._is_state(k))
@@ -207,9 +207,9 @@ class Writer:
         reached = survey.longest(Held(n_tokens, [only_global] * n_blocks(n_tokens))).n_tokens
         return (n_tokens - reached) * per_token >= _WORTHWHILE * size
 
-    def _write(self, job: Job, task: Task) -> None:
+    def _write(self, job: Released, task: Task) -> None:
         assert job.used is not None
-        index, found, began = self.folder.index(), dict[str, Use](), time.thread_time()
+        index, found, began = self.folder.index(), dict[str, Role](), time.thread_time()
         with index.reading():
             first = self._lacking(self._survey(job, index), task, found)
         if found.keys() - job.kept:  # Another job wrote them meanwhile.
@@ -226,10 +226,10 @@ class Writer:
             else:
                 parts = copy.views(copy.finished(self._pool.arenas.target))
                 busy = max(time.thread_time() - began, held)
-                piece = job.trail.piece(
+                label = job.hashes.label(
                     task.kind, first, task.stop, copies.specs_to_json(task.arrays)
                 )
-                size = self.folder.put(pieces.head_of(piece, parts), parts, task.use, job.used)
+                size = self.folder.put(file_format.head_of(label, parts), parts, task.use, job.used)
                 if size is None:
                     self.complain(
                         f"Part of a sequence does not fit in {self.folder.root}. Raise "
@@ -241,18 +241,18 @@ class Writer:
         with self._pool.lock:
             job.tasks.pop(task, None)
 
-    def _finish(self, job: Job) -> None:
+    def _finish(self, job: Released) -> None:
         """Mark the windows and checkpoints of a conversation's earlier turns as spare."""
         kinds = [k for k in range(len(self._pool.index.retentions)) if self._is_state(k)]
         kinds += [STATE] * self._pool.index.recurrent
         if kinds and job.whole:
-            index, needed = self.folder.index(), dict[str, Use]()
+            index, needed = self.folder.index(), dict[str, Role]()
             with index.reading():
                 survey = self._survey(job, index)
                 for task in set(job.task_of.values()):
                     if self._is_state(task.kind):
                         self._lacking(survey, task, needed)
-                spans = range(-(-job.trail.n_tokens // SPAN))
+                spans = range(-(-job.hashes.n_tokens // SPAN))
                 entries = [e for k in kinds for span in spans for e in survey.entries(k, span)]
             with index.changing():
                 index.demote(e.name for e in entries if e.shared == e.stop and e.name not in needed)

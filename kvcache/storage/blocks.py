@@ -1,10 +1,10 @@
 """Who holds each block of a pool. Plain Python and numpy.
 
 Sequences *refer* to the blocks they need. The prefix index, and a sequence whose window has passed
-a block, only *claim* it.
+a block, only *cache* it.
 
     referred to      live       never evicted
-    only claimed     cached     evicted when pages run short: by worth, then by age
+    only cached      cached     evicted when pages run short: by priority, then by age
     neither          free
 
 The counts and the free lists only summarise what sequences and the index hold. After an interrupt,
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .worth import Queues, Worth
+from .priority import Priority, Queues
 
 Blocks = NDArray[np.int64]
 NONE = -1
@@ -51,8 +51,8 @@ class BlockAllocator:
         self.size = np.zeros(0, np.int32)
         self._kind = np.zeros(0, np.int16)
         self.ref_count = np.zeros(0, np.int32)
-        self.claims = np.zeros(0, np.int32)
-        self.worth = np.zeros(0, np.int8)
+        self.cache_count = np.zeros(0, np.int32)
+        self.priority = np.zeros(0, np.int8)
         self._generation = np.zeros(0, np.int64)
         self._free_pages: list[int] = []
         self._free_blocks: list[int] = []
@@ -81,12 +81,12 @@ class BlockAllocator:
     def unpromised(self) -> int:
         return self.obtainable - self.promised_pages
 
-    def room_below(self, worth: int) -> int:
-        """The pages to be had without evicting anything of this worth or more."""
-        return self.max_pages - self.used_pages + sum(self.queues.pages[:worth])
+    def room_below(self, priority: int) -> int:
+        """The pages to be had without evicting anything of this priority or more."""
+        return self.max_pages - self.used_pages + sum(self.queues.pages[:priority])
 
     def shared(self, block: int) -> bool:
-        return self.ref_count.item(block) > 1 or self.claims.item(block) > 0
+        return self.ref_count.item(block) > 1 or self.cache_count.item(block) > 0
 
     def pages_of(self, block: int) -> NDArray[np.int32]:
         size = self.size.item(block)
@@ -105,7 +105,7 @@ class BlockAllocator:
         else:
             self.pages[block, :n_pages] = pages
         self._kind[block] = kind
-        self.size[block], self.ref_count[block], self.worth[block] = n_pages, 1, Worth.MIDDLE
+        self.size[block], self.ref_count[block], self.priority[block] = n_pages, 1, Priority.MIDDLE
         self.live_pages += n_pages
         return block
 
@@ -117,11 +117,11 @@ class BlockAllocator:
             self.revoke(block)
 
     def revoke(self, block: int) -> None:
-        """End every claim on a block."""
-        self.claims[block] += 1  # so that it outlives the claims that on_evict drops
+        """Take a block from all who cache it."""
+        self.cache_count[block] += 1  # so that it outlives what on_evict lets go of
         self.on_evict(block)
         self._generation[block] += 1
-        self.claims[block] = 0
+        self.cache_count[block] = 0
         if not self.ref_count[block]:
             self._deallocate(block)
 
@@ -134,15 +134,15 @@ class BlockAllocator:
         self.size[block] = 0
 
     def _enqueue(self, block: int) -> None:
-        self.queues.add(block, self.worth.item(block), self.size.item(block))
+        self.queues.add(block, self.priority.item(block), self.size.item(block))
 
     def _dequeue(self, block: int) -> int:
-        return self.queues.remove(block, self.worth.item(block))
+        return self.queues.remove(block, self.priority.item(block))
 
-    def rate(self, block: int, worth: Worth) -> None:
-        """Set a block's worth, and make it the youngest of that worth."""
+    def rate(self, block: int, priority: Priority) -> None:
+        """Set a block's priority, and make it the youngest of that priority."""
         cached = self._dequeue(block)
-        self.worth[block] = worth
+        self.priority[block] = priority
         if cached:
             self._enqueue(block)
 
@@ -159,19 +159,19 @@ class BlockAllocator:
         np.subtract.at(self.ref_count, blocks, np.int32(1))
         for block in dict.fromkeys(blocks[self.ref_count[blocks] == 0].tolist()):
             self.live_pages -= self.size.item(block)
-            if self.claims.item(block):
+            if self.cache_count.item(block):
                 self._enqueue(block)
             else:
                 self._deallocate(block)
 
-    def claim(self, blocks: Blocks | int) -> None:
-        """`blocks` has no repeats, here and in unclaim()."""
-        self.claims[blocks] += 1
+    def cache(self, blocks: Blocks | int) -> None:
+        """`blocks` has no repeats, here and in uncache()."""
+        self.cache_count[blocks] += 1
 
-    def unclaim(self, blocks: Iterable[int]) -> None:
+    def uncache(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self.claims[block] -= 1
-            if not (self.claims.item(block) or self.ref_count.item(block)):
+            self.cache_count[block] -= 1
+            if not (self.cache_count.item(block) or self.ref_count.item(block)):
                 self._deallocate(block)
 
     def tags(self, blocks: Blocks) -> Blocks:
@@ -199,7 +199,15 @@ class BlockAllocator:
         new_place = np.arange(max(self.n_pages, self.pages.max(initial=0) + 1), dtype=np.int32)
         for old, new, _ in moves:
             new_place[old] = new
-        for name in ("pages", "size", "_kind", "ref_count", "claims", "worth", "_generation"):
+        for name in (
+            "pages",
+            "size",
+            "_kind",
+            "ref_count",
+            "cache_count",
+            "priority",
+            "_generation",
+        ):
             setattr(self, name, _padded(getattr(self, name), n_pages))
         long = {block: new_place[pages] for block, pages in self._long.items() if self.size[block]}
         self.pages, self._long, self.n_pages = new_place[self.pages], long, n_pages
@@ -214,20 +222,20 @@ class BlockAllocator:
         self._free_pages = np.flatnonzero(~used)[::-1].tolist()
         self._free_blocks = np.flatnonzero(self.size == 0)[::-1].tolist()
 
-    def recount(self, referred: Blocks, claimed: Blocks) -> None:
-        """Start again from every reference and every claim that there is."""
+    def recount(self, referred: Blocks, cached: Blocks) -> None:
+        """Start again from every block that is referred to or cached, once for each holder."""
         length = len(self.pages)  # resize() lengthens this one first.
-        for name in ("size", "_kind", "worth", "_generation"):
+        for name in ("size", "_kind", "priority", "_generation"):
             setattr(self, name, _padded(getattr(self, name), length))
         self.ref_count = np.bincount(referred, minlength=length).astype(np.int32)
-        self.claims = np.bincount(claimed, minlength=length).astype(np.int32)
-        unheld = (self.ref_count == 0) & (self.claims == 0)
+        self.cache_count = np.bincount(cached, minlength=length).astype(np.int32)
+        unheld = (self.ref_count == 0) & (self.cache_count == 0)
         self._generation[unheld] += 1
         self.size[unheld] = 0
         self._long = {block: pages for block, pages in self._long.items() if self.size[block]}
         self._find_free()
         self.live_pages = int(self.size[self.ref_count > 0].sum())
-        cached = np.flatnonzero((self.ref_count == 0) & ~unheld).tolist()
+        queued = np.flatnonzero((self.ref_count == 0) & ~unheld).tolist()
         self.queues = self.queues.rebuilt(
-            {block: (self.worth.item(block), self.size.item(block)) for block in cached}
+            {block: (self.priority.item(block), self.size.item(block)) for block in queued}
         )

@@ -8,19 +8,23 @@ import numpy as np
 
 from ..spec import recurrence
 from . import eviction
+from .block_pool import BlockPool
 from .blocks import BYTES
+from .priority import Priority
 from .rows import Checkpoint, PagedRow
-from .shared import Shared
-from .worth import Worth
 
 
-def has_room(pool: Shared, n_pages: int, worth: Worth) -> bool:
+def has_room(pool: BlockPool, n_pages: int, priority: Priority) -> bool:
     """A checkpoint that a continuation needs may evict anything, and any other only its like."""
-    return pool.spare_room(n_pages, max(worth + 1, Worth.LIKELY))
+    return pool.spare_room(n_pages, max(priority + 1, Priority.LIKELY))
 
 
 def store(
-    pool: Shared, row: PagedRow, offset: int, arrays: Sequence[mx.array], worth: Worth | None = None
+    pool: BlockPool,
+    row: PagedRow,
+    offset: int,
+    arrays: Sequence[mx.array],
+    priority: Priority | None = None,
 ) -> bool:
     """Returns whether there was room."""
     blocks, kept = pool.blocks, row.surviving_checkpoints()
@@ -28,17 +32,17 @@ def store(
         return True
     offsets = sorted([offset, *(checkpoint.offset for checkpoint in kept)])
     special = eviction.foreseen(pool.index, row.landmarks, recurrence.PROMPT_MARGIN)
-    worth, protected = worth or special.get(offset, Worth.MIDDLE), [offset, *special]
+    priority, protected = priority or special.get(offset, Priority.MIDDLE), [offset, *special]
     end = max(offsets[-1], row.landmarks.prompt_end)
     dropped = recurrence.dispensable(offsets, [end], protected, row.landmarks.reused)
     n_pages = pool.arenas.pages_for(arrays)
-    if not has_room(pool, n_pages, worth):
+    if not has_room(pool, n_pages, priority):
         return False
     row.keep_checkpoints([checkpoint for checkpoint in kept if checkpoint.offset not in dropped])
     block = np.array([blocks.allocate(n_pages, BYTES)])
     pool.arenas.write_arrays(block.item(), arrays)
     made = Checkpoint(offset, blocks.tags(block).item(), tuple((x.shape, x.dtype) for x in arrays))
     row.keep_checkpoints(sorted([made, *row.surviving_checkpoints()], key=attrgetter("offset")))
-    blocks.rate(block.item(), worth)
+    blocks.rate(block.item(), priority)
     blocks.unrefer(block)
     return True

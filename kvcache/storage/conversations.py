@@ -21,9 +21,9 @@ from collections.abc import Iterator
 from ..spec.recurrence import NEAR
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from .prefixes import Hit, PrefixIndex
+from .priority import Priority
 from .rows import Landmarks
 from .tree import WIDTH, Ending, Key, Node, branches_on, starts_on, tail
-from .worth import Worth
 
 _QUOTED = 16
 _UNQUOTED = 4  # A reply's very last tokens, which a template may write otherwise.
@@ -32,7 +32,7 @@ _MOST_FORKS = 8  # Below a system prompt hang all conversations, and none is the
 
 
 def follow(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks:
-    """The landmarks of a prompt. A stored sequence that it rewrites loses its worth."""
+    """The landmarks of a prompt. A stored sequence that it rewrites loses its priority."""
     landmarks = _in_its_conversation(index, hit, text)
     starts = starts_on(hit.line, text)
     if landmarks.branch < landmarks.opening - NEAR or landmarks.opening == landmarks.prompt_end:
@@ -81,7 +81,7 @@ def _in_its_conversation(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks
     for node, ending in left:
         if _quotes(ending, text, matched):
             index.rewrites |= abs(matched - ending.turn) <= NEAR
-            _supersede(index, node, matched, Worth.SUPERSEDED)
+            _supersede(index, node, matched, Priority.SUPERSEDED)
             return landmarks._replace(opening=min(opening, ending.opening))
     for node in hit.line[:-3:-1]:
         if (last := node.ending) and last.offset - _UNQUOTED <= matched <= last.offset + NEAR:
@@ -91,7 +91,7 @@ def _in_its_conversation(index: PrefixIndex, hit: Hit, text: bytes) -> Landmarks
         if last.last_words == _words_before(last.offset, text):
             return landmarks._replace(turn=last.turn)
     if len(left) == 1 and matched > opening + NEAR:  # It has a reply in common: an edit.
-        _supersede(index, left[0][0], matched, Worth.MIDDLE)
+        _supersede(index, left[0][0], matched, Priority.MIDDLE)
     if left and again:  # The same prompt as before.
         return landmarks._replace(turn=min(left[0][1].turn, prompt_end))
     return landmarks
@@ -147,11 +147,11 @@ def _endings_below(parent: Node, start: bytes) -> Iterator[tuple[Node, Ending]]:
         pending += node.children[:_MOST_FORKS]
 
 
-def _supersede(index: PrefixIndex, node: Node, matched: int, worth: Worth) -> None:
+def _supersede(index: PrefixIndex, node: Node, matched: int, priority: Priority) -> None:
     """From a sequence's last node back to offset `matched`, as far as no other needs them."""
     assert node.ending is not None
     for _ in range(n_blocks(node.ending.offset) - matched // BLOCK_TOKENS):
         if node.parent is None or not all(child.superseded for child in node.children):
             break
-        index.supersede(node, worth)
+        index.supersede(node, priority)
         node = node.parent

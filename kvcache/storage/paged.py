@@ -1,4 +1,4 @@
-"""Paged placement: a cache whose rows are chains of a pool's blocks."""
+"""Paged placement: a cache whose rows are tables of a pool's blocks."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,24 +15,24 @@ from ..spec.origin import Origin
 from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..targets.plan import Plan, RowPlan, Run
 from . import eviction
+from .block_pool import BlockPool
+from .block_table import BlockTable
 from .blocks import NONE, Move, real
-from .chain import Chain
+from .priority import Priority
 from .rows import PagedRow, Reservation
-from .shared import Shared
 from .store import Store
 from .table import PageTable
-from .worth import Worth
 
 _RESERVE_WHEN_LOADED = 256
 
 
 @dataclass(slots=True)
 class _Need:
-    """What one chain lacks for a write, by block number."""
+    """What one table lacks for a write, by block number."""
 
     kind: int
     row: int
-    chain: Chain
+    table: BlockTable
     copied: list[int]
     added: list[int]
     behind: range
@@ -41,7 +41,7 @@ class _Need:
 
     @property
     def n_pages(self) -> int:
-        return (len(self.copied) + len(self.added) - len(self.recycled)) * self.chain.block_pages
+        return (len(self.copied) + len(self.added) - len(self.recycled)) * self.table.block_pages
 
 
 def _forked(old: PagedRow, moving: bool) -> PagedRow:
@@ -56,7 +56,7 @@ class PagedStore(Store):
     reserve = _RESERVE_WHEN_LOADED  # What a file saved from a pool starts with outside one.
     shared = True
 
-    def __init__(self, pool: Shared, rows: list[PagedRow], origins: list[Origin | None]) -> None:
+    def __init__(self, pool: BlockPool, rows: list[PagedRow], origins: list[Origin | None]) -> None:
         self.pool, self.arenas, self.guard = pool, pool.arenas, pool.lock
         self.layout, self.target = self.arenas.layout, self.arenas.target
         self.regions, self.rows, self.origins = self.arenas.regions, rows, origins
@@ -67,13 +67,13 @@ class PagedStore(Store):
         self.key = pool.register(self, rows)
 
     @cached_property
-    def _chains(self) -> list[tuple[Chain, ...]]:
-        """For each kind, the chain of each row."""
-        return list(zip(*[row.chains for row in self.rows], strict=True))
+    def _tables(self) -> list[tuple[BlockTable, ...]]:
+        """For each kind, the table of each row."""
+        return list(zip(*[row.tables for row in self.rows], strict=True))
 
     @cached_property
-    def _tables(self) -> list[PageTable]:
-        return [PageTable(self.arenas, kind, chains) for kind, chains in enumerate(self._chains)]
+    def _page_tables(self) -> list[PageTable]:
+        return [PageTable(self.arenas, kind, tables) for kind, tables in enumerate(self._tables)]
 
     @property
     def moves(self) -> int:  # type: ignore[override]
@@ -86,13 +86,13 @@ class PagedStore(Store):
     @property
     def nbytes(self) -> int:
         n_pages = 0
-        for chains in self._chains:
-            blocks = np.unique(np.concatenate([chain.blocks for chain in chains]))
-            n_pages += len(real(blocks)) * chains[0].block_pages
+        for tables in self._tables:
+            blocks = np.unique(np.concatenate([table.blocks for table in tables]))
+            n_pages += len(real(blocks)) * tables[0].block_pages
         return n_pages * self.arenas.geometry.page_bytes
 
     def layer_bytes(self, layer: int) -> int:
-        held = sum(len(chain.blocks) for chain in self._chains[self.layout.kind_of[layer]])
+        held = sum(len(table.blocks) for table in self._tables[self.layout.kind_of[layer]])
         return held * BLOCK_TOKENS * self.layout.layers[layer].token_bytes
 
     def tickets(self) -> list[mx.array]:
@@ -100,11 +100,11 @@ class PagedStore(Store):
             return [allocation.ticket for allocation in self.arenas.allocations]
 
     def submit(self, outputs: Sequence[mx.array] = ()) -> None:
-        tables = [table.array for table in self._tables if table.array is not None]
-        self.arenas.submit([*outputs, *tables])  # A call that launches nothing makes one too.
+        arrays = [table.array for table in self._page_tables if table.array is not None]
+        self.arenas.submit([*outputs, *arrays])  # A call that launches nothing makes one too.
 
     def slot_of(self, kind: int, row: int, position: int) -> int:
-        return position - self._chains[kind][row].dropped * BLOCK_TOKENS
+        return position - self._tables[kind][row].dropped * BLOCK_TOKENS
 
     def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
         return self._skips.get((kind, row), (0, 0))
@@ -119,10 +119,10 @@ class PagedStore(Store):
         if not positions:
             return []
         kind, geometry = self.layout.kind_of[layer], self.arenas.geometry
-        chain, size = self._chains[kind][row], geometry.packings[kind].piece_tokens
+        table, size = self._tables[kind][row], geometry.packings[kind].piece_tokens
         first, stop = positions.start // BLOCK_TOKENS, n_blocks(positions.stop)
-        blocks = chain.blocks[chain.column(first) :][: stop - first]
-        pieces = geometry.first_records(kind, chain.allocator.pages[blocks])
+        blocks = table.blocks[table.column(first) :][: stop - first]
+        pieces = geometry.first_records(kind, table.allocator.pages[blocks])
         records = pieces[:, geometry.places[layer].member].tolist()
         runs, position = [], positions.start
         while position < positions.stop:
@@ -134,7 +134,7 @@ class PagedStore(Store):
 
     def plan_of(self, kind: int, rows: list[RowPlan]) -> Plan:
         size = self.arenas.geometry.packings[kind].piece_tokens
-        return Plan(self.layout.kinds[kind], rows, self._tables[kind].current(), size)
+        return Plan(self.layout.kinds[kind], rows, self._page_tables[kind].current(), size)
 
     def allocate(self, starts: Sequence[int], counts: Sequence[int], capacity: int) -> None:
         if self._allocated == (starts, counts):
@@ -168,20 +168,20 @@ class PagedStore(Store):
     def _needs(self, starts: Sequence[int], counts: Sequence[int]) -> list[_Need]:
         blocks, needs = self.pool.blocks, []
         leaving: Counter[int] = Counter()
-        for kind, chains in enumerate(self._chains):
-            for row, (chain, start, count) in enumerate(zip(chains, starts, counts, strict=True)):
+        for kind, tables in enumerate(self._tables):
+            for row, (table, start, count) in enumerate(zip(tables, starts, counts, strict=True)):
                 if not count:
                     continue
                 number, slot = divmod(start, BLOCK_TOKENS)
-                block, copied = chain.block(number), []
+                block, copied = table.block(number), []
                 if block != NONE and slot and blocks.shared(block):
                     # When all of a block's holders write at once, the last may keep it.
                     leaving[block] += 1
-                    if leaving[block] < blocks.ref_count[block] or blocks.claims[block]:
+                    if leaving[block] < blocks.ref_count[block] or blocks.cache_count[block]:
                         copied.append(number)
                 if copied or block == NONE or slot + count > BLOCK_TOKENS:
                     needs.append(
-                        _Need(kind, row, chain, copied, *chain.missing(start, start + count))
+                        _Need(kind, row, table, copied, *table.missing(start, start + count))
                     )
         return needs
 
@@ -189,14 +189,16 @@ class PagedStore(Store):
         """Have sliding layers write over their old window rather than evict what others need."""
         blocks, n_pages = self.pool.blocks, sum(need.n_pages for need in needs)
         must = n_pages > blocks.unpromised
-        if self._allocated is not None or not (must or n_pages > blocks.room_below(Worth.NEEDED)):
+        if self._allocated is not None or not (
+            must or n_pages > blocks.room_below(Priority.NEEDED)
+        ):
             return
         for need in needs:
-            if (chain := need.chain).retention.bounded:
+            if (table := need.table).retention.bounded:
                 need.recycled = {
                     new: old
-                    for new, old in chain.recyclable(starts[need.row], need.added).items()
-                    if must or blocks.worth[chain.block(old)] <= Worth.NEEDED
+                    for new, old in table.recyclable(starts[need.row], need.added).items()
+                    if must or blocks.priority[table.block(old)] <= Priority.NEEDED
                 }
 
     def _admit(self, needs: list[_Need], starts: Sequence[int], counts: Sequence[int]) -> None:
@@ -216,101 +218,101 @@ class PagedStore(Store):
             raise self.arenas.overflow(f"Adding {sum(counts):,} tokens", total, left)
 
     def _fill(self, needs: list[_Need]) -> None:
-        """Allocate and copy first, so that no chain ever names a block that lacks its tokens."""
+        """Allocate and copy first, so that no table ever names a block that lacks its tokens."""
         blocks, moves, made = self.pool.blocks, [], []
         for need in needs:
-            chain = need.chain
+            table = need.table
             fresh = [n for n in need.copied + need.added if n not in need.recycled]
-            made.append({number: blocks.allocate(chain.block_pages, need.kind) for number in fresh})
+            made.append({number: blocks.allocate(table.block_pages, need.kind) for number in fresh})
             for number in need.copied:
-                pair = blocks.pages[[chain.block(number), made[-1][number]], : chain.block_pages]
+                pair = blocks.pages[[table.block(number), made[-1][number]], : table.block_pages]
                 moves += [Move(old, new, need.kind) for old, new in pair.T.tolist()]
         self.arenas.copy_pages(moves)
         for need, new in zip(needs, made, strict=True):
-            chain = need.chain
+            table = need.table
             if need.recycled:
                 self._as_rings.add(need.kind)
-                chain.unsound = chain.unsound.union(need.recycled.values())
+                table.unsound = table.unsound.union(need.recycled.values())
             for number, old in need.recycled.items():
-                new[number] = block = chain.block(old)
+                new[number] = block = table.block(old)
                 blocks.revoke(block)
                 blocks.refer(np.array([block]))
-                blocks.rate(block, Worth.MIDDLE)
-            replaced = np.array([*map(chain.block, need.copied)], np.int64)
+                blocks.rate(block, Priority.MIDDLE)
+            replaced = np.array([*map(table.block, need.copied)], np.int64)
             if new:
-                chain.put(new)
+                table.put(new)
             blocks.unrefer(replaced)
 
-    def _foreseen(self, need: _Need) -> dict[int, Worth]:
-        """The worth of the blocks in a sliding layer's windows at its sequence's landmarks."""
-        if not need.chain.retention.bounded:
+    def _foreseen(self, need: _Need) -> dict[int, Priority]:
+        """The priority of the blocks in a sliding layer's windows at its sequence's landmarks."""
+        if not need.table.retention.bounded:
             return {}
         offsets = eviction.foreseen(self.pool.index, self.rows[need.row].landmarks)
-        return eviction.windows(need.chain.retention, offsets)
+        return eviction.windows(need.table.retention, offsets)
 
     def _add_or_skip(self, need: _Need, start: int) -> None:
-        """Store the tokens behind the window: all if there is room, or those of some worth."""
-        blocks, chain, behind = self.pool.blocks, need.chain, need.behind
-        foreseen = {n: worth for n, worth in self._foreseen(need).items() if n in behind}
-        choices: list[tuple[range, int]] = [] if need.recycled else [(range(0), Worth.LIKELY)]
-        if foreseen:  # A write can skip one range, so it skips the longest that has no worth.
+        """Store the tokens behind the window: all if there is room, or those of some priority."""
+        blocks, table, behind = self.pool.blocks, need.table, need.behind
+        foreseen = {n: priority for n, priority in self._foreseen(need).items() if n in behind}
+        choices: list[tuple[range, int]] = [] if need.recycled else [(range(0), Priority.LIKELY)]
+        if foreseen:  # A write can skip one range, so it skips the longest that has no priority.
             edges = [behind.start - 1, *sorted(foreseen), behind.stop]
             gaps = [range(low + 1, high) for low, high in pairwise(edges)]
             choices.append((max(gaps, key=len), max(foreseen.values()) + 1))
         for skipped, above in choices:
-            lacking = [n for n in behind if n not in skipped and chain.block(n) == NONE]
-            if self.pool.spare_room(len(lacking) * chain.block_pages, above):
+            lacking = [n for n in behind if n not in skipped and table.block(n) == NONE]
+            if self.pool.spare_room(len(lacking) * table.block_pages, above):
                 if lacking:
-                    chain.put({n: blocks.allocate(chain.block_pages, need.kind) for n in lacking})
+                    table.put({n: blocks.allocate(table.block_pages, need.kind) for n in lacking})
                 break
         else:
             skipped = behind
         if skipped:
-            chain.unsound = chain.unsound.union(n for n in skipped if chain.block(n) != NONE)
+            table.unsound = table.unsound.union(n for n in skipped if table.block(n) != NONE)
             first, stop = skipped.start * BLOCK_TOKENS, skipped.stop * BLOCK_TOKENS
             self._skips[need.kind, need.row] = first - start, stop - start
 
     def _rate_new(self, need: _Need) -> None:
         foreseen = self._foreseen(need)
         for number in foreseen.keys() & {*need.copied, *need.added, *need.behind}:
-            if (block := need.chain.block(number)) != NONE:
+            if (block := need.table.block(number)) != NONE:
                 self.pool.blocks.rate(block, foreseen[number])
 
     def deallocate(self, seq_lens: SequenceLengths) -> None:
         self._allocated, self._as_rings = None, set()
         with self.guard, self.pool.changing():
-            for kind, chains in enumerate(self._chains):
+            for kind, tables in enumerate(self._tables):
                 layer_lens = seq_lens.layers[self.layout.kind_of.index(kind)]
-                for chain, oldest, held in zip(
-                    chains, layer_lens.oldest, layer_lens.held, strict=True
+                for table, oldest, held in zip(
+                    tables, layer_lens.oldest, layer_lens.held, strict=True
                 ):
-                    chain.hold_only(oldest, held)
+                    table.hold_only(oldest, held)
             for row, offset in zip(self.rows, seq_lens.offsets, strict=True):
                 row.go_to(offset)
 
     def fit(self, seq_lens: SequenceLengths, capacity: int) -> None:
         blocks, wanted = self.pool.blocks, []
         with self.pool.changing():
-            for kind, chains in enumerate(self._chains):
+            for kind, tables in enumerate(self._tables):
                 layer_lens = seq_lens.layers[self.layout.kind_of.index(kind)]
-                for chain, oldest, held in zip(
-                    chains, layer_lens.oldest, layer_lens.held, strict=True
+                for table, oldest, held in zip(
+                    tables, layer_lens.oldest, layer_lens.held, strict=True
                 ):
-                    if oldest > chain.retention.keep:
-                        chain.dropped = max(oldest // BLOCK_TOKENS - chain.n_kept, 0)
+                    if oldest > table.retention.keep:
+                        table.dropped = max(oldest // BLOCK_TOKENS - table.n_kept, 0)
                         # The blocks on both sides of the gap are partial.
-                        edges = chain.retention.keep, oldest
-                        chain.unsound = frozenset(
+                        edges = table.retention.keep, oldest
+                        table.unsound = frozenset(
                             edge // BLOCK_TOKENS for edge in edges if edge % BLOCK_TOKENS
                         )
-                    wanted.append((kind, chain, n_blocks(held) - chain.dropped))
-            n_pages = sum(chain.block_pages * n for _, chain, n in wanted)
+                    wanted.append((kind, table, n_blocks(held) - table.dropped))
+            n_pages = sum(table.block_pages * n for _, table, n in wanted)
             if n_pages > blocks.unpromised:
                 raise self.arenas.overflow("Loading", n_pages, blocks.unpromised)
             self.arenas.make_room(n_pages)
-            for kind, chain, n in wanted:
-                made = [blocks.allocate(chain.block_pages, kind) for _ in range(n)]
-                chain.blocks = np.array(made, np.int64)
+            for kind, table, n in wanted:
+                made = [blocks.allocate(table.block_pages, kind) for _ in range(n)]
+                table.blocks = np.array(made, np.int64)
 
     def of_rows(
         self,

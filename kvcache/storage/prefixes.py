@@ -8,9 +8,9 @@ import numpy as np
 
 from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
 from .blocks import NONE, BlockAllocator, Blocks
+from .priority import Priority
 from .rows import Checkpoint
 from .tree import BLOCK_BYTES, WIDTH, Ending, Key, Node, checkpoints_on, tail, walk
-from .worth import Worth
 
 _EVICTED_STARTS = 4096  # so many are remembered, only to tell an eviction from a new prompt
 
@@ -110,7 +110,7 @@ class PrefixIndex:
         blocks: Sequence[Sequence[int]],
         checkpoints: Sequence[Checkpoint],
     ) -> list[Node]:
-        """Claim a sequence's blocks, given per kind, where the index has none. Returns its line."""
+        """Cache a sequence's blocks, given per kind, where the index has none. Returns its line."""
         line = [self._roots.setdefault(key, Node(b"", [], None, key))]
         for number, own in enumerate(zip(*blocks, strict=True)):
             tokens = text[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]
@@ -125,7 +125,7 @@ class PrefixIndex:
 
     def _hold(self, node: Node, block: int) -> None:
         self._holders.setdefault(block, []).append(node)
-        self.allocator.claim(block)
+        self.allocator.cache(block)
 
     def _child(self, parent: Node, tokens: bytes, blocks: Sequence[int]) -> Node:
         place = parent.place_of(tokens)
@@ -147,15 +147,15 @@ class PrefixIndex:
         if before and tokens.startswith(before.tokens):  # A part-filled block that this continues.
             node.ending = node.ending or before.ending
             if NONE in node.blocks:  # It has sliding rows that this one lacks.
-                self.supersede(before, Worth.MIDDLE)
+                self.supersede(before, Priority.MIDDLE)
             else:
                 self._remove(before)
         return node
 
-    def supersede(self, node: Node, worth: Worth) -> None:
+    def supersede(self, node: Node, priority: Priority) -> None:
         node.superseded = True
         for block in node.held():
-            self.allocator.rate(block, worth)
+            self.allocator.rate(block, priority)
 
     def _evict(self, block: int) -> None:
         while self._holders.get(block):
@@ -178,7 +178,7 @@ class PrefixIndex:
         self._holders[block].remove(node)
         if not self._holders[block]:
             del self._holders[block]
-        self.allocator.unclaim([block])
+        self.allocator.uncache([block])
 
     def _remove(self, top: Node, evicted: bool = False) -> None:
         if (parent := top.parent) is None:
@@ -215,7 +215,7 @@ class PrefixIndex:
         return [block for block, nodes in self._holders.items() if block not in nodes[0].blocks]
 
     def recount(self) -> Blocks:
-        """Every claim that the trees make."""
+        """The blocks that the trees cache, once for each node."""
         self._holders = {}
         for root in self._roots.values():
             for node in root.subtree():

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from ..spec import recurrence
+from .block_table import BlockTable
 from .blocks import BlockAllocator, Blocks, real
-from .chain import Chain
 
 ArraySpecs = tuple[tuple[tuple[int, ...], mx.Dtype], ...]
 
@@ -60,24 +60,24 @@ class Reservation:
 @dataclass(eq=False, slots=True)
 class PagedRow:
     allocator: BlockAllocator
-    chains: list[Chain]
+    tables: list[BlockTable]
     landmarks: Landmarks = Landmarks()  # noqa: RUF009
     checkpoints: tuple[Checkpoint, ...] = ()
-    """Claimed, and sorted by offset. Some may have been evicted."""
+    """Cached, and sorted by offset. Some may have been evicted."""
     reservation: Reservation | None = None
 
     def fork(self) -> "PagedRow":
-        other = PagedRow(self.allocator, [chain.fork() for chain in self.chains], self.landmarks)
+        other = PagedRow(self.allocator, [table.fork() for table in self.tables], self.landmarks)
         if self.checkpoints:
             other.keep_checkpoints(self.surviving_checkpoints())
         return other
 
     def referred(self) -> list[Blocks]:
-        return [real(chain.blocks) for chain in self.chains]
+        return [real(table.blocks) for table in self.tables]
 
-    def claimed(self) -> list[Blocks]:
+    def cached(self) -> list[Blocks]:
         checkpoints = np.array([c.block for c in self.surviving_checkpoints()], np.int64)
-        return [checkpoints, *(chain.claimed() for chain in self.chains)]
+        return [checkpoints, *(table.cached() for table in self.tables)]
 
     def surviving_checkpoints(self) -> list[Checkpoint]:
         blocks = self.allocator.untag(np.array([c.tag for c in self.checkpoints], np.int64))
@@ -85,8 +85,8 @@ class PagedRow:
 
     def keep_checkpoints(self, checkpoints: list[Checkpoint]) -> None:
         before, self.checkpoints = self.surviving_checkpoints(), tuple(checkpoints)
-        self.allocator.claim(np.array([c.block for c in checkpoints], np.int64))
-        self.allocator.unclaim(c.block for c in before)
+        self.allocator.cache(np.array([c.block for c in checkpoints], np.int64))
+        self.allocator.uncache(c.block for c in before)
 
     def go_to(self, offset: int) -> None:
         """After a step or a trim. Other tokens may follow, so nothing ahead stays valid."""
@@ -97,7 +97,7 @@ class PagedRow:
         self.update_promise(offset)
 
     def pages_to_reach(self, offset: int, stop: int) -> int:
-        return sum(c.retention.blocks_to_reach(offset, stop) * c.block_pages for c in self.chains)
+        return sum(c.retention.blocks_to_reach(offset, stop) * c.block_pages for c in self.tables)
 
     def update_promise(self, offset: int) -> None:
         if (reservation := self.reservation) is not None:
@@ -116,7 +116,7 @@ class PagedRow:
             self.allocator.promised_pages += new.pages
 
     def drop(self) -> None:
-        for chain in self.chains:
-            chain.hold_only(0, 0)
+        for table in self.tables:
+            table.hold_only(0, 0)
         self.reserve(0, None)
         self.go_to(0)

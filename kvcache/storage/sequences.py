@@ -1,4 +1,4 @@
-"""A sequence's way into a pool and out of it. Callers are inside Shared.changing()."""
+"""A sequence's way into a pool and out of it. Callers are inside BlockPool.changing()."""
 
 from array import array
 from collections.abc import Hashable, Sequence
@@ -9,26 +9,26 @@ import numpy as np
 from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.retention import BLOCK_TOKENS, Retention
 from . import checkpoints, conversations, eviction
+from .block_pool import BlockPool
 from .paged import PagedStore
 from .prefixes import Hit
+from .priority import Priority
 from .rows import Landmarks
-from .shared import Shared
 from .tree import Key
-from .worth import Worth
 
 
-def find(pool: Shared, tokens: "array[int]", namespace: Hashable) -> Hit:
+def find(pool: BlockPool, tokens: "array[int]", namespace: Hashable) -> Hit:
     return pool.index.find(tokens[:-1].tobytes(), (pool.weights, namespace))
 
 
-def pages_to_start(pool: Shared, hit: Hit, stop: int) -> int:
+def pages_to_start(pool: BlockPool, hit: Hit, stop: int) -> int:
     """The further pages that are live, or promised, once a sequence from `hit` may reach `stop`."""
     held = sum(pool.blocks.pages_to_refer(np.array(blocks, np.int64)) for blocks in hit.blocks)
     return held + pool.empty_row().pages_to_reach(hit.n_tokens, stop)
 
 
 def start(
-    pool: Shared, tokens: "array[int]", reserve: int, namespace: Hashable, whole: int = 0
+    pool: BlockPool, tokens: "array[int]", reserve: int, namespace: Hashable, whole: int = 0
 ) -> tuple[PagedStore, SequenceLengths, list[mx.array] | None]:
     """A store on the longest stored prefix, its lengths, and the checkpoint there.
 
@@ -49,9 +49,9 @@ def start(
     landmarks = conversations.follow(pool.index, found, tokens.tobytes())
     row.landmarks = landmarks._replace(reused=hit.n_tokens)
     oldest_of: dict[Retention, int] = {}
-    for chain, blocks, oldest in zip(row.chains, hit.blocks, hit.oldest, strict=True):
-        chain.start_from(blocks, max(oldest // BLOCK_TOKENS - chain.n_kept, 0))
-        oldest_of[chain.retention] = max(oldest, oldest_of.get(chain.retention, 0))
+    for table, blocks, oldest in zip(row.tables, hit.blocks, hit.oldest, strict=True):
+        table.start_from(blocks, max(oldest // BLOCK_TOKENS - table.n_kept, 0))
+        oldest_of[table.retention] = max(oldest, oldest_of.get(table.retention, 0))
     if reserve:
         row.reserve(hit.n_tokens, stop)
     store = PagedStore(pool, [row], [pool.origin(namespace)])
@@ -59,7 +59,7 @@ def start(
     seq_lens = SequenceLengths([layer_lens[spec.retention] for spec in layout.layers])
     if (state := hit.checkpoint) is None:
         return store, seq_lens, None
-    pool.blocks.rate(state.block, Worth(pool.blocks.worth[state.block]))
+    pool.blocks.rate(state.block, Priority(pool.blocks.priority[state.block]))
     return store, seq_lens, pool.arenas.read_arrays(state.block, state.arrays)
 
 
@@ -86,8 +86,8 @@ def publish(
     pool, row, text = store.pool, store.rows[0], tokens.tobytes()
     row.reserve(0, None)
     if state is not None:
-        checkpoints.store(pool, row, len(tokens), state, Worth.NEEDED)
-    blocks, landmarks = [chain.publishable() for chain in row.chains], row.landmarks
+        checkpoints.store(pool, row, len(tokens), state, Priority.NEEDED)
+    blocks, landmarks = [table.publishable() for table in row.tables], row.landmarks
     line = pool.index.add(text, key, blocks, row.surviving_checkpoints())
     landmarks = conversations.record(pool.index, line, text, landmarks, shared)
     pool.unregister(store.key)

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arenas import Arenas
+from .block_table import BlockTable
 from .blocks import NO_BLOCKS
-from .chain import Chain
 
 _SMALL = 512  # Up to so many entries, sending a table whole is less work than a patch.
 
@@ -19,7 +19,7 @@ class PageTable:
     It is an ordinary MLX value, so a launch that is still pending keeps the version it was given.
     """
 
-    def __init__(self, arenas: Arenas, kind: int, chains: Sequence[Chain]) -> None:
+    def __init__(self, arenas: Arenas, kind: int, chains: Sequence[BlockTable]) -> None:
         self._arenas, self._kind, self._chains = arenas, kind, chains
         self.array: mx.array | None = None
         self._moves = -1

@@ -16,7 +16,7 @@ from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
 from kvcache.cli.main import main
-from kvcache.disk import backlog, folder, pieces, progress, restore, tier
+from kvcache.disk import backlog, file_format, folder, progress, restore, tier
 
 TOKENS = text(0, 700)
 
@@ -104,11 +104,11 @@ def test_every_byte_of_a_file_is_verified(tmp_path):
     store(tmp_path, TOKENS[:2])
     (path,) = files(tmp_path)
     data = path.read_bytes()
-    pieces.verify(str(path))
+    file_format.verify(str(path))
     for place in range(len(data)):
         path.write_bytes(flipped(data, place))
-        with pytest.raises(pieces.CacheFileError):
-            pieces.verify(str(path))
+        with pytest.raises(file_format.CacheFileError):
+            file_format.verify(str(path))
 
 
 def test_the_same_tokens_under_other_weights_are_not_taken(tmp_path, caplog):
@@ -124,11 +124,11 @@ def test_tokens_are_compared_whatever_the_index_says(tmp_path, monkeypatch):
     assert after_restart(tmp_path, text(1, 100)) == 0
 
 
-@pytest.mark.parametrize(("shape", "kind"), [("recurrent", pieces.STATE), ("sliding", 0)])
+@pytest.mark.parametrize(("shape", "kind"), [("recurrent", file_format.STATE), ("sliding", 0)])
 def test_damaged_state_falls_back_to_older_state(tmp_path, shape, kind):
     with new_pool(tmp_path, shape) as pool:
         turn(pool, TOKENS[:400], TOKENS[400:])
-    last = [p for p in files(tmp_path) if pieces.read_head(str(p)).piece.kind == kind][-1]
+    last = [p for p in files(tmp_path) if file_format.read_head(str(p)).label.kind == kind][-1]
     last.write_bytes(flipped(last.read_bytes(), -100))
     assert after_restart(tmp_path, TOKENS, shape) == (392 if kind else 400)
 
@@ -223,7 +223,7 @@ def test_long_names_that_begin_alike_are_cleared_apart(tmp_path):
 def test_starting_and_looking_up_open_no_file(tmp_path, monkeypatch):
     store(tmp_path, TOKENS)
     opened = []
-    monkeypatch.setattr(pieces, "opened", opened.append)
+    monkeypatch.setattr(file_format, "opened", opened.append)
     with new_pool(tmp_path) as pool:
         assert pool.lookup(TOKENS).n_from_disk == 699
     assert not opened
@@ -310,7 +310,7 @@ def test_another_users_folder_is_not_trusted(tmp_path, monkeypatch, caplog):
 @pytest.mark.parametrize("hangs", ["Folder.existing_index", "read_segment", "Folder.put"])
 def test_nobody_waits_for_a_disk_that_hangs(tmp_path, monkeypatch, caplog, hangs):
     store(tmp_path, TOKENS)
-    owner, name = (folder.Folder, hangs[7:]) if "." in hangs else (pieces, hangs)
+    owner, name = (folder.Folder, hangs[7:]) if "." in hangs else (file_format, hangs)
     freed, action = threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a: freed.wait(60) and action(*a))
     limit = {"existing_index": (tier, "SEARCH_SECONDS"), "read_segment": (restore, "GRACE")}

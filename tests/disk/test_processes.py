@@ -25,7 +25,7 @@ pool = new_pool(sys.argv[1], "recurrent")
 turn(pool, text(0, 300)[:250], text(0, 300)[250:])
 if number := int(sys.argv[2]):
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pool._shared.lock:
+    with pool._block_pool.lock:
         os.kill(os.getpid(), number)
         time.sleep(0.1)
     time.sleep(60)

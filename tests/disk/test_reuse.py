@@ -87,7 +87,7 @@ def test_what_is_evicted_comes_back_from_disk(tmp_path, shape):
     with new_pool(tmp_path, shape, max_bytes=2**18 if shape != "recurrent" else 2**17) as pool:
         chats = [text(seed, 520) for seed in range(5)]
         for chat in chats:
-            with pool._shared.lock:  # The writer gets no turn before the eviction.
+            with pool._block_pool.lock:  # The writer gets no turn before the eviction.
                 cache = pool.open()[0]
                 feed(pool, cache, chat)
                 state = {"checkpoint": state_after(pool, chat)}
@@ -105,8 +105,8 @@ def test_a_longer_match_in_memory_without_its_window_does_not_hide_the_disks(tmp
         with pytest.MonkeyPatch.context() as unseen:
             unseen.setattr(pool, "_disk", None)
             turn(pool, TOKENS)
-        index = pool._shared.index
-        with pool._shared.lock, pool._shared.changing():
+        index = pool._block_pool.index
+        with pool._block_pool.lock, pool._block_pool.changing():
             for node in index.line(("tiny", None), np.array(TOKENS).tobytes())[0][1:30]:
                 index.forget(node, node.blocks[0])
         assert pool.lookup(TOKENS[:400]).n_from_disk == reused(pool, TOKENS[:400]) == 300

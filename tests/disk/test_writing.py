@@ -25,14 +25,14 @@ from interrupts import interrupt_everywhere
 from support import assert_counts_agree, assert_no_page_is_lost
 
 from kvcache import CacheOverflowError
-from kvcache.disk import backlog, pieces, tier
+from kvcache.disk import backlog, file_format, tier
 
 TOKENS = text(0, 700)
 
 
 def checkpoints(folder):
-    found = [pieces.read_head(str(path)).piece for path in files(folder)]
-    return [piece.start + piece.first for piece in found if piece.kind == pieces.STATE]
+    found = [file_format.read_head(str(path)).label for path in files(folder)]
+    return [label.start + label.first for label in found if label.kind == file_format.STATE]
 
 
 def test_only_the_whole_spans_of_a_prompt_are_written_at_once(tmp_path):
@@ -47,7 +47,7 @@ def test_only_the_whole_spans_of_a_prompt_are_written_at_once(tmp_path):
         turn(pool, TOKENS)
         assert pool.flush() and pool.stats()["disk_written_bytes"] == before
         turn(pool, [*TOKENS, 1, 2, 3])
-    last = pieces.read_head(str(files(tmp_path)[-1]))
+    last = file_format.read_head(str(files(tmp_path)[-1]))
     assert last.n_bytes == (703 - 688) * 256  # From the start of the part-filled block.
 
 
@@ -77,7 +77,7 @@ def test_quick_turns_write_no_state_until_the_conversation_is_idle(tmp_path, mon
             settle(pool)
         assert checkpoints(tmp_path) == []
         monkeypatch.setattr(backlog, "IDLE_SECONDS", 0.01)
-        with pool._shared.lock:
+        with pool._block_pool.lock:
             turn(pool, TOKENS[:210], TOKENS[210:220])
             busy = pool.open(TOKENS[:240])[0]
         time.sleep(0.1)
@@ -147,7 +147,7 @@ def test_outdated_state_goes_before_an_older_conversation(tmp_path):
 def test_a_sequence_larger_than_the_budget_keeps_its_start(tmp_path, caplog):
     tokens = text(0, 2000)
     with new_pool(tmp_path, disk_bytes="300kB") as pool:
-        with pool._shared.lock:
+        with pool._block_pool.lock:
             turn(pool, tokens)
         pool.flush()
     assert "Raise `disk_bytes`" in caplog.text
@@ -156,7 +156,7 @@ def test_a_sequence_larger_than_the_budget_keeps_its_start(tmp_path, caplog):
 
 def test_what_waits_outside_the_pool_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(backlog, "RESCUE_BYTES", 2**17)
-    with new_pool(tmp_path, max_bytes=2**18) as pool, pool._shared.lock:
+    with new_pool(tmp_path, max_bytes=2**18) as pool, pool._block_pool.lock:
         for seed in range(6):
             turn(pool, text(seed, 512), checked=False)
         tasks = [task for job in pool._disk.writer.backlog.jobs for task in job.tasks]
@@ -180,10 +180,10 @@ def test_a_quick_disk_is_given_time_before_a_large_eviction(tmp_path, monkeypatc
 def test_wide_models_get_smaller_files(tmp_path, monkeypatch):
     monkeypatch.setattr(backlog, "FILE_BYTES", 2**13)
     monkeypatch.setattr("kvcache.disk.restore.SEGMENT_BYTES", 3000)
-    monkeypatch.setattr(pieces, "SEGMENT_BYTES", 3000)
+    monkeypatch.setattr(file_format, "SEGMENT_BYTES", 3000)
     store(tmp_path, TOKENS, "everything")
-    heads = [pieces.read_head(str(path)) for path in files(tmp_path)]
-    assert max(head.n_bytes for head in heads if head.piece.kind != pieces.STATE) == 2**13
+    heads = [file_format.read_head(str(path)) for path in files(tmp_path)]
+    assert max(head.n_bytes for head in heads if head.label.kind != file_format.STATE) == 2**13
     assert after_restart(tmp_path, TOKENS, "everything") == 700
 
 
@@ -236,10 +236,10 @@ def test_an_interrupt_leaves_a_pool_with_a_disk_sound(tmp_path):
 
     def set_up():
         """The chat is only on disk, and memory is full of what is not written yet."""
-        with pool._shared.lock, pool._shared.changing():
+        with pool._block_pool.lock, pool._block_pool.changing():
             writer.backlog.forget(None)
-            pool._shared.index.clear(None)
-        with pool._shared.lock:
+            pool._block_pool.index.clear(None)
+        with pool._block_pool.lock:
             for _ in range(3):
                 cache = pool.open(namespace=next(numbers))[0]
                 feed(pool, cache, other)
@@ -250,13 +250,13 @@ def test_an_interrupt_leaves_a_pool_with_a_disk_sound(tmp_path):
 
     def check(_):
         assert reused(pool, chat) == 40
-        with pool._shared.lock:
+        with pool._block_pool.lock:
             assert_counts_agree(pool)
             assert not pool.stats()["live_bytes"]
 
     seen = set()  # The core's own lines have their tests.
     with pool, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("interrupts.PACKAGE", str(pieces.__file__.rpartition("/")[0]))
+        patch.setattr("interrupts.PACKAGE", str(file_format.__file__.rpartition("/")[0]))
         patch.setattr(writer, "_step", lambda: None)
         assert interrupt_everywhere(set_up, action, check, seen) > 300
         assert any(name.endswith("copies.py") for name, _ in seen)

@@ -170,9 +170,9 @@ def test_clearing_forgets_the_words_of_evicted_conversations():
     for namespace in "ab":
         engine.serve(text(0, 100), text(1, 40), namespace)
     engine.pool.clear("a")
-    assert [key[1] for key, _ in engine.pool._shared.index.endings] == ["b"]
+    assert [key[1] for key, _ in engine.pool._block_pool.index.endings] == ["b"]
     engine.pool.clear()
-    assert not engine.pool._shared.index.endings
+    assert not engine.pool._block_pool.index.endings
 
 
 @every_kind

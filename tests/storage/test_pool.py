@@ -118,7 +118,7 @@ def test_pages_behind_the_window_are_cached_not_live(target):
     for i in range(0, 1600, 16):
         feed(cache, range(16))
         assert pages(pool)[0] <= 3 and (i < 200 or pages(pool) == (3, 5))
-    assert len(cache._store.rows[0].chains[0].passed) <= 16
+    assert len(cache._store.rows[0].tables[0].passed) <= 16
     del cache
     assert pages(pool) == (0, 0)
 

@@ -199,8 +199,8 @@ class PoolMachine(RuleBasedStateMachine):
         references = Counter()
         for sequence in self.live:
             self.check(sequence)
-            for chain in sequence.cache._store.rows[0].chains:
-                references.update(chain.blocks.tolist())
+            for table in sequence.cache._store.rows[0].tables:
+                references.update(table.blocks.tolist())
         stats, blocks = self.pool.stats(), self.pool._arenas.blocks
         assert {block: n for block, n in enumerate(blocks.ref_count.tolist()) if n} == references
         assert blocks.live_pages == sum(blocks.size[block] for block in references)
@@ -215,7 +215,7 @@ class PoolMachine(RuleBasedStateMachine):
             self.pool.clear()
             blocks = self.pool._arenas.blocks
             assert sorted(blocks._free_pages) == list(range(blocks.n_pages))
-            assert not blocks.claims.any() and blocks.promised_pages == 0
+            assert not blocks.cache_count.any() and blocks.promised_pages == 0
 
 
 def test_a_pool_behaves_as_unshared_caches_do(target, patched_tables):

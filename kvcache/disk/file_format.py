@@ -49,7 +49,7 @@ def describe(layout: Layout, recurrent: bool) -> list[Any]:
     return [dtype_name(layout.dtype), layout.key_bits, layout.value_bits, recurrent, layers]
 
 
-class Piece(NamedTuple):
+class Label(NamedTuple):
     """The rows of one kind of layer for `tokens[first:]`, or the checkpoint after `tokens`."""
 
     model: str
@@ -65,7 +65,7 @@ class Piece(NamedTuple):
     """The shape and type of each array in a checkpoint."""
 
 
-class Trail:
+class BlockHashes:
     """A sequence of tokens, and the digest that each of its spans hangs on."""
 
     def __init__(self, layout: list[Any], weights: str, namespace: Hashable, text: bytes) -> None:
@@ -81,18 +81,18 @@ class Trail:
             self._parents.append(_digest(self._parents[-1] + self.tokens(known - 1)))
         return self._parents[span].hex()
 
-    def piece(self, kind: int, first: int, stop: int, arrays: Sequence[Any] = ()) -> Piece:
+    def label(self, kind: int, first: int, stop: int, arrays: Sequence[Any] = ()) -> Label:
         span = (stop - 1) // SPAN
         start = span * SPAN
         tokens = self.text[start * WIDTH : stop * WIDTH]
         place = self.parent(span), start, kind, first - start
-        return Piece(self.model, self.namespace, *place, tokens, arrays)
+        return Label(self.model, self.namespace, *place, tokens, arrays)
 
 
 class Head(NamedTuple):
     """All of a file but its rows."""
 
-    piece: Piece
+    label: Label
     n_bytes: int
     checksums: list[int]
 
@@ -101,8 +101,8 @@ class Head(NamedTuple):
             raise CacheFileError("its checksum does not match, so it was altered")
 
     def encode(self) -> bytes:
-        fields = self.piece._asdict() | {"bytes": self.n_bytes, "checksums": self.checksums}
-        tokens = self.piece.tokens
+        fields = self.label._asdict() | {"bytes": self.n_bytes, "checksums": self.checksums}
+        tokens = self.label.tokens
         del fields["tokens"]
         about, n = json.dumps(fields), len(tokens)
         header = {
@@ -119,7 +119,7 @@ class Head(NamedTuple):
         return len(text).to_bytes(8, "little") + text + tokens
 
 
-def head_of(piece: Piece, parts: Iterable[memoryview]) -> Head:
+def head_of(label: Label, parts: Iterable[memoryview]) -> Head:
     """For data that is these parts, one after the other."""
     checksums, done = [], 0
     for part in parts:
@@ -129,7 +129,7 @@ def head_of(piece: Piece, parts: Iterable[memoryview]) -> Head:
             some = part[: SEGMENT_BYTES - done % SEGMENT_BYTES]
             checksums[-1] = zlib.crc32(some, checksums[-1])
             part, done = part[len(some) :], done + len(some)
-    return Head(piece, done, checksums)
+    return Head(label, done, checksums)
 
 
 @contextmanager
@@ -153,7 +153,7 @@ def read_head(path: str) -> Head:
         about = json.loads(header["__metadata__"]["about"])
         tokens = start[8 + length :][: header["tokens"]["data_offsets"][1]]
         n_bytes, checksums = about.pop("bytes"), about.pop("checksums")
-        head = Head(Piece(**about, tokens=tokens), n_bytes, checksums)
+        head = Head(Label(**about, tokens=tokens), n_bytes, checksums)
         expected = head.encode()
     except CacheFileError:
         raise

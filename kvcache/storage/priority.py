@@ -4,7 +4,7 @@ from collections import OrderedDict
 from enum import IntEnum
 
 
-class Worth(IntEnum):
+class Priority(IntEnum):
     """FAR, MIDDLE and NEAR serve only edits, by their distance from a sequence's end."""
 
     SUPERSEDED = 0
@@ -25,39 +25,39 @@ class Worth(IntEnum):
 _PATIENCE = 16  # In a crowded pool, common blocks may grow so many times as old as needed ones.
 
 
-def _rank(worth: int) -> int:
-    return Worth.NEEDED if worth == Worth.TURN else worth
+def _rank(priority: int) -> int:
+    return Priority.NEEDED if priority == Priority.TURN else priority
 
 
 class Queues:
-    """The cached blocks of each worth, oldest first."""
+    """The cached blocks of each priority, oldest first."""
 
     def __init__(self) -> None:
-        self._queues: list[OrderedDict[int, tuple[int, int]]] = [OrderedDict() for _ in Worth]
+        self._queues: list[OrderedDict[int, tuple[int, int]]] = [OrderedDict() for _ in Priority]
         """Each block's time of joining, and its pages."""
-        self.pages = [0] * len(Worth)
+        self.pages = [0] * len(Priority)
         self._now = 0
         self.crowded = False
         """Whether the conversations have been seen not to fit."""
 
-    def add(self, block: int, worth: int, n_pages: int) -> None:
+    def add(self, block: int, priority: int, n_pages: int) -> None:
         self._now += 1
-        self._queues[rank := _rank(worth)][block] = self._now, n_pages
+        self._queues[rank := _rank(priority)][block] = self._now, n_pages
         self.pages[rank] += n_pages
 
-    def remove(self, block: int, worth: int) -> int:
+    def remove(self, block: int, priority: int) -> int:
         """Returns its pages, or 0 if it was not queued."""
-        _, n_pages = self._queues[rank := _rank(worth)].pop(block, (0, 0))
+        _, n_pages = self._queues[rank := _rank(priority)].pop(block, (0, 0))
         self.pages[rank] -= n_pages
         return n_pages
 
     def next_out(self, max_pages: int) -> int:
         """While all conversations fit with an eighth to spare, none gives way to a common block."""
-        for queue in self._queues[: Worth.NEEDED]:
+        for queue in self._queues[: Priority.NEEDED]:
             if queue:
                 return next(iter(queue))
-        needed, common = self._queues[Worth.NEEDED], self._queues[Worth.COMMON]
-        if needed and self.pages[Worth.COMMON] <= max_pages // 8:
+        needed, common = self._queues[Priority.NEEDED], self._queues[Priority.COMMON]
+        if needed and self.pages[Priority.COMMON] <= max_pages // 8:
             self.crowded = True
         if not common or (needed and self.crowded and self._ages_first(needed, common)):
             return next(iter(needed))
@@ -66,7 +66,7 @@ class Queues:
     def first_needed(self, n_pages: int) -> set[int]:
         """The needed blocks that would go first, as far as they make up so many pages."""
         blocks = set()
-        for block, (_, size) in self._queues[Worth.NEEDED].items():
+        for block, (_, size) in self._queues[Priority.NEEDED].items():
             if n_pages <= 0:
                 break
             blocks.add(block)
@@ -78,7 +78,7 @@ class Queues:
         return needed * _PATIENCE >= common
 
     def rebuilt(self, cached: dict[int, tuple[int, int]]) -> "Queues":
-        """Queues of just these blocks, each with its worth and pages, that keep their ages."""
+        """Queues of just these blocks, each with its priority and pages, that keep their ages."""
         times = {block: time for queue in self._queues for block, (time, _) in queue.items()}
         new = Queues()
         for block in sorted(cached, key=lambda block: times.get(block, self._now)):

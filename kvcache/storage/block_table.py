@@ -1,11 +1,11 @@
 """The blocks of one kind of layer in one sequence.
 
     block number    0 .. n_kept          |   .. n_kept + dropped   |   the rest
-                    referred to (`keep`) |   `passed`: claimed     |   referred to
+                    referred to (`keep`) |   `passed`: cached     |   referred to
     `blocks`        columns 0 ..         |                         |   the next columns
 
 A global layer has no kept blocks and drops none. The arrays are never changed, so forks share
-them, and each change of a chain is one assignment.
+them, and each change of a table is one assignment.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
 from .blocks import NO_BLOCKS, NONE, BlockAllocator, Blocks, real
 
 
-class Chain:
+class BlockTable:
     __slots__ = (
         "allocator",
         "block_pages",
@@ -49,19 +49,19 @@ class Chain:
     def block(self, number: int) -> int:
         return NONE if number >= self.end else self.blocks.item(self.column(number))
 
-    def claimed(self) -> Blocks:
+    def cached(self) -> Blocks:
         return real(self.allocator.untag(self.passed))
 
     def start_from(self, blocks: Sequence[int] | Blocks, dropped: int) -> None:
         self.blocks, self.dropped = np.asarray(blocks, np.int64), dropped
         self.allocator.refer(self.blocks)
 
-    def fork(self) -> "Chain":
-        other = Chain(self.allocator, self.retention, self.block_pages)
+    def fork(self) -> "BlockTable":
+        other = BlockTable(self.allocator, self.retention, self.block_pages)
         other.start_from(self.blocks, self.dropped)
         other.passed, other.unsound = self.passed, self.unsound
         if len(self.passed):
-            self.allocator.claim(self.claimed())
+            self.allocator.cache(self.cached())
         return other
 
     def missing(self, start: int, stop: int) -> tuple[list[int], range]:
@@ -96,11 +96,11 @@ class Chain:
         """Let go of the blocks outside these positions."""
         if offset <= self.retention.keep and (self.dropped or self.unsound):
             # Going back to the kept tokens or fewer: every later block goes.
-            gone, claimed = self.blocks[self.n_kept :], self.claimed()
+            gone, cached = self.blocks[self.n_kept :], self.cached()
             kept = self.blocks[: self.n_kept]
             unsound = frozenset(n for n in self.unsound if n < n_blocks(offset))
             self.blocks, self.dropped, self.passed, self.unsound = kept, 0, NO_BLOCKS, unsound
-            self.allocator.unclaim(claimed.tolist())
+            self.allocator.uncache(cached.tolist())
             self.allocator.unrefer(real(gone)[::-1])
         if (n_columns := n_blocks(offset) - self.dropped) < len(self.blocks):
             gone, self.blocks = self.blocks[n_columns:], self.blocks[:n_columns]
@@ -119,10 +119,10 @@ class Chain:
         dropped, unsound = self.dropped + len(numbers), self.unsound.difference(numbers)
         cut, passed = passed[:n_cut], passed[n_cut:]
         self.blocks, self.dropped, self.passed, self.unsound = blocks, dropped, passed, unsound
-        self.allocator.claim(real(sound))
+        self.allocator.cache(real(sound))
         self.allocator.unrefer(real(left))
         if n_cut:
-            self.allocator.unclaim(real(self.allocator.untag(cut)).tolist())
+            self.allocator.uncache(real(self.allocator.untag(cut)).tolist())
 
     def publishable(self) -> list[int]:
         """A block or NONE for every block number."""

@@ -18,13 +18,13 @@ import numpy as np
 from ..errors import CacheOverflowError, DeviceMemoryError
 from ..spec.origin import Origin
 from .arenas import Arenas
+from .block_table import BlockTable
 from .blocks import NO_BLOCKS
-from .chain import Chain
 from .prefixes import PrefixIndex
 from .rows import PagedRow
 
 
-class Shared:
+class BlockPool:
     def __init__(self, arenas: Arenas, checkpoints: bool, weights: str | None) -> None:
         self.arenas, self.blocks, self.weights = arenas, arenas.blocks, weights
         retentions = [spec.retention for spec in arenas.layout.kinds]
@@ -41,7 +41,9 @@ class Shared:
 
     def empty_row(self) -> PagedRow:
         kinds = zip(self.arenas.layout.kinds, self.arenas.geometry.block_pages, strict=True)
-        return PagedRow(self.blocks, [Chain(self.blocks, spec.retention, n) for spec, n in kinds])
+        return PagedRow(
+            self.blocks, [BlockTable(self.blocks, spec.retention, n) for spec, n in kinds]
+        )
 
     def register(self, store: object, rows: list[PagedRow]) -> "weakref.ref[Any]":
         """The rows count for as long as `store` lives.
@@ -76,23 +78,23 @@ class Shared:
         self.stores = {key: rows for key, rows in self.stores.items() if key() is not None}
         rows = [row for rows in self.stores.values() for row in rows]
         referred = [blocks for row in rows for blocks in row.referred()]
-        claimed = [blocks for row in rows for blocks in row.claimed()]
+        cached = [blocks for row in rows for blocks in row.cached()]
         self.blocks.recount(
-            np.concatenate([NO_BLOCKS, *referred]), np.concatenate([self.index.recount(), *claimed])
+            np.concatenate([NO_BLOCKS, *referred]), np.concatenate([self.index.recount(), *cached])
         )
         holders = Counter(row.reservation for row in rows if row.reservation is not None)
         for reservation, count in holders.items():
             reservation.holders = count
         self.blocks.promised_pages = sum(reservation.pages for reservation in holders)
 
-    def spare_room(self, n_pages: int, worth: int) -> bool:
-        """Make room for what is only welcome, if that evicts nothing of this worth or more."""
+    def spare_room(self, n_pages: int, priority: int) -> bool:
+        """Make room for what is only welcome, if that evicts nothing of this priority or more."""
         blocks = self.blocks
-        if n_pages > min(blocks.unpromised, blocks.room_below(worth)):
+        if n_pages > min(blocks.unpromised, blocks.room_below(priority)):
             return False
         with suppress(DeviceMemoryError):
             self.arenas.make_room(n_pages)
-        return n_pages <= blocks.room_below(worth) - (blocks.max_pages - blocks.n_pages)
+        return n_pages <= blocks.room_below(priority) - (blocks.max_pages - blocks.n_pages)
 
     def origin(self, namespace: Hashable) -> Origin:
         return Origin.now(self.weights, namespace=namespace, pool=self._name, epoch=self._epoch)
