@@ -59,6 +59,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     reused: int | None = None
+    finish_reason: str | None = None
 
     @property
     def error(self) -> str:
@@ -126,6 +127,7 @@ def finish(connection: http.client.HTTPConnection) -> Reply:
         if "usage" in event:
             reply.reused = event["usage"]["prompt_tokens_details"]["cached_tokens"]
         for choice in event.get("choices", ()):
+            reply.finish_reason = choice["finish_reason"] or reply.finish_reason
             message = choice.get("message") or choice.get("delta") or {}
             words += choice.get("text") or message.get("content") or ""
             reply.logprobs += [x["logprob"] for x in choice.get("logprobs", {}).get("content", ())]

@@ -9,9 +9,10 @@ from unittest import mock
 
 from local_server import HOST, Client, server_process
 
-from kvcache.cli import options
-from kvcache.lm.server.job import Gone
-from kvcache.lm.server.serving import Server
+from kvcache.cli import serve
+from kvcache.engine.messages import Cancellation
+from kvcache.lm.driver import BatchCache
+from kvcache.server.serving import Server
 
 
 def tokens(n, seed=0):
@@ -29,12 +30,13 @@ def until(condition):
 class Served(Client):
     def __init__(self, server):
         super().__init__(server.port)
-        self.server = server
+        self.server, self.models = server, server.engine.models
+        self.inbox = server.engine.scheduler.inbox
 
     @contextlib.contextmanager
     def held(self):
         """Stops the scheduler between two rounds, so that a test decides what arrives together."""
-        scheduler, stopped, go = self.server._scheduler, threading.Event(), threading.Event()
+        scheduler, stopped, go = self.server.engine.scheduler, threading.Event(), threading.Event()
         take = scheduler._take_messages
 
         def wait(idle):
@@ -43,7 +45,7 @@ class Served(Client):
             return take(False)
 
         with mock.patch.object(scheduler, "_take_messages", wait):
-            self.server.inbox.put(Gone("nobody"))
+            self.inbox.put(Cancellation(-1, None))
             assert stopped.wait(60)
             try:
                 yield
@@ -52,27 +54,38 @@ class Served(Client):
 
     def together(self, *requests):
         """Starts each (prompt, max_tokens, options), in order, before the scheduler sees any."""
-        inbox, connections = self.server.inbox, []
+        inbox, connections = self.inbox, []
         with self.held():
             for prompt, max_tokens, more in requests:
-                loaded = self.server._models.loaded.key.model
-                # A request for the loaded model sends its job, and then that it is ready.
-                size = inbox.qsize() + (2 if more.get("model", loaded) == loaded else 1)
+                size = inbox.qsize() + 1
                 connections.append(self.start(prompt, max_tokens, **more))
                 until(lambda size=size: inbox.qsize() >= size)
         return connections
 
     def pool_bytes(self):
-        return sum(pool.nbytes for pool in self.server._models.budget.pools())
+        return sum(pool.nbytes for pool in self.models.budget.pools())
+
+
+@contextlib.contextmanager
+def passes(client):
+    """The rows and the tokens of each pass of the loaded model, without its draft's."""
+    shapes, forward = [], BatchCache.forward
+
+    def noting(cache, tokens, *args, **kwargs):
+        if cache._driver is client.models.loaded.drivers[0]:
+            shapes.append(tokens.shape)
+        return forward(cache, tokens, *args, **kwargs)
+
+    with mock.patch.object(BatchCache, "forward", noting):
+        yield shapes
 
 
 @contextlib.contextmanager
 def served(model, *flags):
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    options.add_attach_flags(parser)
-    address = ["--host", HOST, "--port", "0"]
-    args, rest = parser.parse_known_args([*map(str, ["--model", model, *address, *flags])])
-    started = Server(options.attach_options(args), rest)
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    args = parser.parse_args([*map(str, ["--model", model, "--host", HOST, "--port", 0, *flags])])
+    started = Server(serve.engine_settings(args), args)
     thread = threading.Thread(target=started.run, daemon=True)
     with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         thread.start()

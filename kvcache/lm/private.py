@@ -6,13 +6,11 @@ from mlx-lm's frames.
 
 import argparse
 import importlib
-import sys
 from importlib.metadata import version
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from mlx_lm import utils
 
@@ -33,13 +31,9 @@ SERVER_NEEDS = {
         "APIHandler.handle_completion",
         "APIHandler.validate_model_parameters",
         "GenerationContext",
-        "ModelProvider.load",
-        "ModelProvider.reset",
         "Response",
         "ResponseGenerator._tokenize",
         "get_system_fingerprint",
-        "main",
-        "run",
     ],
 }
 
@@ -73,16 +67,6 @@ def model_folder(name: str) -> Path:
 def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     """The Model and ModelArgs of mlx-lm's own that a config names."""
     return utils._get_classes(config)  # noqa: SLF001
-
-
-def server_flags(arguments: list[str]) -> argparse.Namespace:
-    """mlx-lm's server builds its parser inside main(), which also sets up logging and wiring."""
-    from mlx_lm import server
-
-    command = ["python -m kvcache serve", *arguments]
-    with patch.object(sys, "argv", command), patch.object(server, "run") as run:
-        server.main()
-    return run.call_args.args[2].cli_args
 
 
 def tokenize(

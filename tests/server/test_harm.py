@@ -10,7 +10,7 @@ import pytest
 from local_server import HOST, finish, text_of
 from serving import served, tokens, until
 
-from kvcache.lm.server import handler
+from kvcache.server import handler
 
 ENDLESS = 90_000
 USER = [{"role": "user", "content": "w3"}]
@@ -125,9 +125,9 @@ def test_the_limit_on_a_body(client):
 
 def test_the_limit_on_the_queue(client):
     with mock.patch.object(client.server, "places", threading.Semaphore(2)), client.held():
-        size = client.server.inbox.qsize()
+        size = client.inbox.qsize()
         admitted = [client.start([3]), client.start([4])]
-        until(lambda: client.server.inbox.qsize() >= size + 4)
+        until(lambda: client.inbox.qsize() >= size + 2)
         refused = client.ask([5])
     assert refused.status == 429 and "256" in refused.error
     assert [finish(connection).status for connection in admitted] == [200, 200]
@@ -152,7 +152,7 @@ def test_a_client_that_resets_before_the_headers_of_a_reply_that_would_overflow(
             link = socket.create_connection((HOST, client.port))
             head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
             link.sendall((head + body).encode())
-            until(lambda: client.server.inbox.qsize() >= 2)
+            until(lambda: client.inbox.qsize() >= 1)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             link.close()
         client.when({"replies_total dropped": 1})
@@ -163,8 +163,8 @@ def test_a_client_that_resets_before_the_headers_of_a_reply_that_would_overflow(
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
 def test_a_step_that_fails_half_way_ends_only_the_request_that_caused_it(saved, check, name):
     with served(saved(name)) as client:
-        last = client.server._models.loaded.stores[0].model.layers[-1]
-        embed = client.server._models.loaded.stores[0].model.model.embed_tokens
+        last = client.models.loaded.drivers[0].model.layers[-1]
+        embed = client.models.loaded.drivers[0].model.model.embed_tokens
         call, seen = type(last).__call__, []
 
         def failing(layer, x, *args, **kwargs):

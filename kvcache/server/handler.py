@@ -6,24 +6,27 @@ mlx-lm's handler reads the body and writes the reply. Here it gets its tokens fr
 import contextlib
 import json
 import logging
+import os
 import select
 import socket
 import time
 from collections.abc import Callable, Iterator
-from queue import Empty
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from queue import Empty, SimpleQueue
+from typing import Any
 
-from mlx_lm.server import APIHandler, GenerationContext, Response
 from prometheus_client.exposition import choose_encoder
 
-from .. import private
-from .job import Event, Gone, Job, Progress, Read, Ready, Refusal, Started, Token
-from .models import key_of, weight_bytes
+from ..engine import events
+from ..engine.engine import Generation
+from ..engine.errors import EngineError
+from ..engine.request import ModelKey, Penalties, Request, Sampling
+from ..lm import private
+from ..lm.http import APIHandler, GenerationContext, Response
+from .errors import Refusal, refusal_for
 from .prompts import Prompt, check_request
 
-if TYPE_CHECKING:
-    from .serving import Server
-
+DEFAULT_MODEL = "default_model"
 MOST_BODY_BYTES = 64 * 2**20
 MOST_REQUESTS = 256
 
@@ -41,14 +44,29 @@ class _Escape(BaseException):
     """Takes an error past mlx-lm's handler, which would make a 404 of any."""
 
 
+def key_of(flags: Any, model: str, adapter: str | None, draft: Any) -> ModelKey:
+    """As in mlx-lm, the default model comes with the default adapter."""
+    if model == DEFAULT_MODEL:
+        model, adapter = flags.model, flags.adapter_path
+    if model is None:
+        raise Refusal("The server has no default model. Name one, or start it with --model.", 404)
+    names = model, adapter, flags.draft_model if draft == DEFAULT_MODEL else draft
+    return ModelKey(*(_plain(name) for name in names))
+
+
+def _plain(name: Any) -> Any:
+    """A folder is one model, however it is spelled."""
+    return name and (os.path.realpath(name) if os.path.isdir(name) else name)
+
+
 class _Generator:
     """What mlx-lm's handler asks of its ResponseGenerator, for one request."""
 
-    def __init__(self, server: "Server", handler: "Handler") -> None:
+    def __init__(self, server: Any, handler: "Handler") -> None:
         self._server, self._handler = server, handler
         self.cli_args = server.flags
-        self.job: Job | None = None
-        """Once the scheduler has been told of it."""
+        self.job: Generation | None = None
+        self._events: SimpleQueue[events.Event] = SimpleQueue()
         self._watched = time.monotonic()
 
     @property
@@ -59,88 +77,98 @@ class _Generator:
         self, request: Any, args: Any, progress_callback: Callable[[int, int], None]
     ) -> tuple[Any, Iterator[Any]]:
         try:
-            job = self._submit(request, args)
-            while isinstance(event := self._next(job), Read):
-                job.prompt = event.reader.read(job)
-                self._server.inbox.put(Ready(job.name))
+            prompt = self._submit(request, args)
+            event = self._next()
         except Exception as error:
             raise _Escape(error) from None
-        assert isinstance(event, Started) and job.prompt is not None
-        tokenizer = job.prompt.tokenizer
+        assert isinstance(event, events.Started)
+        disk = f", {event.n_from_disk:,} of them from disk" if event.n_from_disk else ""
+        reused = f"reused {event.n_reused:,} of {len(prompt.tokens):,} tokens{disk}"
+        log.info("%s: %s; %s", self._handler.request_id, reused, event.why)
+        tokenizer = prompt.tokenizer
         context = GenerationContext(
             has_tool_calling=tokenizer.has_tool_calling,
             has_thinking=tokenizer.has_thinking,
             tool_parser=tokenizer.tool_parser,
-            text_sm=job.prompt.text_states,
-            initial_state=job.prompt.first_state,
-            prompt=job.prompt.tokens,
+            text_sm=prompt.text_states,
+            initial_state=prompt.first_state,
+            prompt=prompt.tokens,
             prompt_cache_count=event.n_reused,
         )
         self._handler.streaming = self._handler.stream
-        return context, self._responses(job, job.prompt, progress_callback)
+        return context, self._responses(prompt, progress_callback)
 
-    def _submit(self, request: Any, args: Any) -> Job:
+    def _submit(self, request: Any, args: Any) -> Prompt:
         server, handler = self._server, self._handler
         check_request(request, args, salt := handler.body.get("cache_salt"))
         key = key_of(server.flags, args.model.model, args.model.adapter, args.model.draft)
-        job = Job(handler.request_id, key, request, args, salt, handler.arrived)
-        if (reader := server.reader_for(key)) is not None:
-            job.prompt = reader.read(job)
-        else:
-            weight_bytes(key)
-        self.job = job
-        server.inbox.put(job)
-        if job.prompt is not None:
-            server.inbox.put(Ready(job.name))
-        return job
+        limits = server.engine.limits(key)
+        prompt = server.reader_for(key).read(request, args, salt, limits and limits.capacity)
+        encode, ends = prompt.tokenizer.encode, prompt.tokenizer.eos_token_ids
+        stops = [encode(word, add_special_tokens=False) for word in args.stop_words]
+        asked = Request(
+            model=key,
+            tokens=prompt.tokens,
+            name=handler.request_id,
+            namespace=salt,
+            max_tokens=args.max_tokens,
+            stop=[[end] for end in ends] + stops,
+            sampling=Sampling(**vars(args.sampling), xtc_spared=[*encode("\n"), *ends]),
+            penalties=Penalties(**vars(args.logits) | {"logit_bias": args.logits.logit_bias or {}}),
+            seed=args.seed,
+            logprobs=max(args.top_logprobs, 0) if args.logprobs or args.top_logprobs > 0 else None,
+            images=prompt.images,
+            n_draft=args.num_draft_tokens,
+            system_end=prompt.system_end,
+            marks=prompt.segment_ends[:-1],
+        )
+        self.job = server.engine.submit(asked, self._events.put)
+        return prompt
 
-    def _next(self, job: Job) -> Event:
+    def _next(self) -> events.Event:
         while True:
             if time.monotonic() - self._watched >= _WATCH_SECONDS:
                 self._watched = time.monotonic()
                 self._handler.require_client()
-            try:
-                event = job.events.get(timeout=_WATCH_SECONDS)
-            except Empty:
-                if self._server.stopped:
-                    raise Refusal("The server is shutting down.", 503) from None
-                continue
-            if isinstance(event, Refusal):
-                raise event
-            return event
+            with contextlib.suppress(Empty):
+                event = self._events.get(timeout=_WATCH_SECONDS)
+                if isinstance(event, events.Failed):
+                    raise event.error
+                return event
 
-    def _responses(
-        self, job: Job, prompt: Prompt, progress: Callable[[int, int], None]
-    ) -> Iterator[Any]:
+    def _tokens(self, progress: Callable[[int, int], None]) -> Iterator[Any]:
+        """Each with the reason why it is the last, which the next event tells."""
+        held: list[Any] = []
+        while not isinstance(event := self._next(), events.Finished):
+            if isinstance(event, events.Prefilling):
+                progress(*event)
+            elif isinstance(event, events.Generated):
+                held += zip_longest(event.tokens, event.logprobs, fillvalue=(0.0, []))
+                while len(held) > 1:
+                    yield *held.pop(0), None
+        yield *held.pop(), event.reason
+
+    def _responses(self, prompt: Prompt, progress: Callable[[int, int], None]) -> Iterator[Any]:
         tokenizer = prompt.tokenizer
         detokenizer = tokenizer.detokenizer
-        while True:
-            event = self._next(job)
-            if isinstance(event, Progress):
-                progress(*event)
-                continue
-            assert isinstance(event, Token)
-            if event.finish_reason != "stop":
-                detokenizer.add_token(event.id)
-            if event.finish_reason is not None:
+        for token, (logprob, best), reason in self._tokens(progress):
+            if reason != "stop":
+                detokenizer.add_token(token)
+            if reason is not None:
                 detokenizer.finalize()
             top = tuple(
-                {"id": token, "token": tokenizer.convert_ids_to_tokens(token), "logprob": logprob}
-                for token, logprob in event.top
+                {"id": other, "token": tokenizer.convert_ids_to_tokens(other), "logprob": value}
+                for other, value in best
             )
-            yield Response(
-                detokenizer.last_segment, event.id, event.logprob, event.finish_reason, top
-            )
-            if event.finish_reason is not None:
-                self._handler.outcome = "answered"
-                return
+            yield Response(detokenizer.last_segment, token, logprob, reason, top)
+        self._handler.outcome = "answered"
 
 
 class Handler(APIHandler):
     timeout = 60  # seconds, for a client that neither sends nor reads
     disable_nagle_algorithm = True
 
-    def __init__(self, owner: "Server", *args: Any) -> None:
+    def __init__(self, owner: Any, *args: Any) -> None:
         self._owner, self._generator = owner, _Generator(owner, self)
         self.arrived = time.monotonic()
         self.streaming = False
@@ -202,7 +230,7 @@ class Handler(APIHandler):
             self._fail(error)
         finally:
             if (job := self._generator.job) is not None and self.outcome != "answered":
-                self._owner.inbox.put(Gone(job.name))
+                job.cancel()
             places.release()
 
     def _size_refusal(self) -> Refusal | None:
@@ -247,13 +275,15 @@ class Handler(APIHandler):
         job = self._generator.job
         if isinstance(error, ConnectionError | TimeoutError):
             self.outcome = "dropped"
-            log.info("%s: the client went away", job.name if job else "A request")
+            log.info("%s: the client went away", getattr(self, "request_id", "A request"))
         elif isinstance(error, Refusal):
             self._send(error)
+        elif isinstance(error, EngineError):
+            self._send(refusal_for(error))
         elif job is None:
             self._send(Refusal(f"The body cannot be read: {type(error).__name__}: {error}"))
         else:
-            log.error("%s: its reply could not be written.", job.name, exc_info=error)
+            log.error("%s: its reply could not be written.", self.request_id, exc_info=error)
             self._send(Refusal(f"The reply failed: {type(error).__name__}: {error}", 500))
 
     def _send(self, refusal: Refusal) -> None:

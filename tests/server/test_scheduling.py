@@ -80,13 +80,18 @@ def test_the_newest_pauses_and_goes_on_with_the_same_text(
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2"])
-def test_one_that_alone_outgrows_the_pool_ends_with_a_clear_error(saved, check, name):
+def test_one_that_alone_outgrows_the_pool_is_told_why(saved, check, caplog, name):
     folder = saved(name)
     with served(folder, "--max-bytes", "64KiB") as client:
         for seed, (n_prompt, stream) in enumerate([(2000, False), (30, False), (30, True)]):
-            reply = client.ask(tokens(n_prompt, seed), ENDLESS, stream=stream)
-            assert reply.status == (200 if stream else 400)
-            assert "can never fit" in reply.error and "--max-bytes" in reply.error
+            caplog.clear()
+            reply = client.ask(prompt := tokens(n_prompt, seed), ENDLESS, stream=stream)
+            if n_prompt == 2000:
+                assert reply.status == 400
+                assert "can never fit" in reply.error and "--max-bytes" in reply.error
+            else:
+                check(folder, prompt, reply, len(reply.tokens))
+                assert reply.finish_reason == "length" and "fills the pool's 64" in caplog.text
             for chat in range(4):
                 check(folder, tokens(30, chat), client.ask(tokens(30, chat)))
 
@@ -103,7 +108,7 @@ def test_a_request_waits_while_the_device_has_no_room_for_its_recurrent_state(sa
     with served(saved("lfm2"), "--max-bytes", "4MB") as client:
         first = client.start(tokens(4), ENDLESS)
         until(lambda: client.metrics().get("bytes recurrent"))
-        monkeypatch.setattr("kvcache.lm.server.budget.free_memory", lambda: 100)
+        monkeypatch.setattr("kvcache.engine.budget.free_memory", lambda: 100)
         second = client.start(tokens(4, 1), 2)
         client.when({"requests running": 1, "requests waiting": 1})
         first.close()
@@ -115,7 +120,9 @@ def test_a_hybrid_whose_state_cannot_be_pooled_stays_within_the_budget(saved, ch
     monkeypatch.setattr("kvcache.lm.attachment.probe_state", lambda _, __, p, ___: (p, None, "no"))
     folder = saved("lfm2")
     with served(folder, "--max-bytes", "100KiB") as client:
-        assert type(client.server._models.loaded.stores[0]).__name__ == "PinningStore"
+        driver = client.models.loaded.drivers[0]
+        assert driver.stores_copies and driver.pool is not None
+        del driver
         for seed in range(4):
             reply = check(folder, tokens(60, seed), client.ask(tokens(60, seed)))
             turn = [*tokens(60, seed), *reply.tokens, 3]

@@ -3,14 +3,15 @@
 import argparse
 import json
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
-from mlx_lm.generate import make_stop_sequences, make_text_state_machine
 
-from .. import private
-from .job import Job, Refusal, too_long
+from ..engine.request import Image
+from ..lm import private
+from ..lm.http import make_text_state_machine
+from .errors import Refusal, too_long
 from .turns import Turns
 
 _MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 256, 1024, 1024
@@ -23,14 +24,10 @@ _TOKENIZER_ARGUMENTS = {"truncation", "padding", "max_length", "tokenizer_kwargs
 @dataclass
 class Prompt:
     tokens: list[int]
-    key: np.ndarray
-    """The tokens, with a digest of each image in place of its patches."""
     segment_ends: list[int]
     system_end: int
     """Where the system prompt ends, or 0."""
-    images: Any
-    """mlx-lm's Vision, or None."""
-    stop_sequences: Any
+    images: list[Image]
     text_states: Any
     first_state: str
     tokenizer: Any
@@ -39,24 +36,15 @@ class Prompt:
 class Reader:
     """Makes the prompts of one model. It holds no weights, and any thread may use it."""
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        processor: Any,
-        flags: argparse.Namespace,
-        vocabulary: int,
-        capacity: int | None,
-    ) -> None:
+    def __init__(self, tokenizer: Any, processor: Any, flags: argparse.Namespace) -> None:
         self._tokenizer, self._processor, self._flags = tokenizer, processor, flags
-        self._vocabulary, self._capacity = vocabulary, capacity
         self._turns = Turns(tokenizer)
 
-    def read(self, job: Job) -> Prompt:
+    def read(self, request: Any, args: Any, salt: str | None, capacity: int | None) -> Prompt:
         """Raises Refusal, and nothing else."""
+        _check_text(request, args, capacity)
         try:
-            return self._read(job)
-        except Refusal:
-            raise
+            return self._read(request, args, salt)
         except json.JSONDecodeError as error:
             raise Refusal(
                 f"A tool call's `arguments` must be JSON, not {error.doc!r:.60}: {error}."
@@ -64,48 +52,32 @@ class Reader:
         except Exception as error:  # Templates and tokenizers raise whatever they like.
             raise Refusal(f"The prompt cannot be read: {type(error).__name__}: {error}") from None
 
-    def _read(self, job: Job) -> Prompt:
-        tokenizer, args = self._tokenizer, job.args
-        self._check_text(job.request, args)
-        self._check_ids("logit_bias", list(args.logits.logit_bias or ()))
-        tokens, segments, state, images = private.tokenize(
-            self._turns.under(job.salt), self._processor, self._flags, job.request, args
+    def _read(self, request: Any, args: Any, salt: str | None) -> Prompt:
+        tokens, segments, state, vision = private.tokenize(
+            self._turns.under(salt), self._processor, self._flags, request, args
         )
-        key = np.array(tokens if images is None else images.cache_key, np.int64)
-        if key.ndim != 1 or not key.size or key[-1] < 0:
-            raise Refusal("A request needs one prompt, which ends in text.")
-        self._check_ids("The prompt", tokens)
-        if self._capacity is not None and len(tokens) >= self._capacity:
-            raise too_long(
-                f"The prompt has {len(tokens):,} tokens, which leaves no room in a capacity of "
-                f"{self._capacity:,}. Shorten it, or raise --capacity."
-            )
-        ends, messages = list(accumulate(map(len, segments))), job.request.messages
+        images = []
+        for start, pixels in zip(vision.starts, vision.pixel_values, strict=True) if vision else ():
+            identity = vision.cache_key[start]
+            size = len(list(takewhile(identity.__eq__, vision.cache_key[start:])))
+            images.append(Image(start, start + size, identity, np.array(pixels)))
+        ends, messages = list(accumulate(map(len, segments))), request.messages
         return Prompt(
             tokens=tokens,
-            key=key,
             segment_ends=ends,
             system_end=ends[0] if len(ends) > 1 and messages[0].get("role") == "system" else 0,
             images=images,
-            stop_sequences=make_stop_sequences(tokenizer, args.stop_words),
-            text_states=make_text_state_machine(tokenizer, args.stop_words),
+            text_states=make_text_state_machine(self._tokenizer, args.stop_words),
             first_state=state,
-            tokenizer=tokenizer,
+            tokenizer=self._tokenizer,
         )
 
-    def _check_ids(self, name: str, ids: list[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self._vocabulary:
-                raise Refusal(
-                    f"{name} has the token {token}, but the model's are 0 to "
-                    f"{self._vocabulary - 1}."
-                )
 
-    def _check_text(self, request: Any, args: Any) -> None:
-        size = _n_characters([*vars(request).values(), args.chat_template_kwargs])
-        if size > (most := _CHARACTERS_PER_TOKEN * (self._capacity or _TOKENS_WITHOUT_CAPACITY)):
-            advice = "Shorten it, or raise --capacity." if self._capacity else "Shorten it."
-            raise too_long(f"The prompt has {size:,} characters. The limit is {most:,}. {advice}")
+def _check_text(request: Any, args: Any, capacity: int | None) -> None:
+    size = _n_characters([*vars(request).values(), args.chat_template_kwargs])
+    if size > (most := _CHARACTERS_PER_TOKEN * (capacity or _TOKENS_WITHOUT_CAPACITY)):
+        advice = "Shorten it, or raise --capacity." if capacity else "Shorten it."
+        raise too_long(f"The prompt has {size:,} characters. The limit is {most:,}. {advice}")
 
 
 def _n_characters(value: Any) -> int:

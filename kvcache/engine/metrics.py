@@ -1,39 +1,13 @@
-"""What the cache does, as /metrics and as one line in the log for each request."""
+"""What the engine and its caches do, for Prometheus."""
 
 import threading
 
 import mlx.core as mx
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from ...pool import Lookup
 from .models import Models
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-
-
-def reuse_line(n_reused: int, n_from_disk: int, n_tokens: int, found: Lookup) -> str:
-    """
-    >>> reuse_line(90, 0, 1500, Lookup(90, 90, "differs", True, True))
-    'reused 90 of 1,500 tokens; the prompt differs from the stored one at token 90'
-    >>> reuse_line(0, 0, 900, Lookup(0, 700, "evicted", True, True))[24:]
-    '700 match a stored prompt, whose window there is evicted or not on disk'
-    """
-    matched = found.n_matched
-    if n_reused == n_tokens - 1:
-        why = "the last one is always computed"
-    elif found.reason == "evicted" and n_reused == found.n_reused:
-        why = "more was stored, and has been evicted"
-        if n_reused < matched:
-            why = f"{matched:,} match a stored prompt, whose window there is evicted or not on disk"
-    elif n_reused < matched:
-        lacks = "no checkpoint" if found.reason == "no checkpoint" else "no state to go on from"
-        why = f"{matched:,} match a stored prompt, which has {lacks} after token {n_reused:,}"
-    elif found.reason == "differs" and n_reused == matched:
-        why = f"the prompt differs from the stored one at token {matched:,}"
-    else:
-        why = "the rest is new" if n_reused else "nothing stored starts this way"
-    disk = f", {n_from_disk:,} of them from disk" if n_from_disk else ""
-    return f"reused {n_reused:,} of {n_tokens:,} tokens{disk}; {why}"
 
 
 class Metrics:
@@ -76,7 +50,7 @@ class Metrics:
         stats = [pool.stats() for pool in budget.pools()]
         sizes = {
             "live": sum(s["live_bytes"] for s in stats),
-            "cached": sum(s["cached_bytes"] for s in stats) + models.stored.nbytes,
+            "cached": sum(s["cached_bytes"] for s in stats) + models.copies.nbytes,
             "free": sum(s["free_bytes"] for s in stats),
             "recurrent": sum(s["state_bytes"] for s in stats),
         }

@@ -1,14 +1,13 @@
 """What the server answers, and what it reuses."""
 
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 from local_server import finish, text_of
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
-from serving import chat, openai_client, served, tokens
+from serving import chat, openai_client, passes, served, tokens
 
 KINDS = {"dense": "llama", "sliding": "gemma3_text", "hybrid": "qwen3_5", "recurrent": "mamba"}
 
@@ -86,13 +85,13 @@ def test_stop_words_and_top_logprobs(sliding):
 
 
 @pytest.mark.parametrize("more", [{}, {"stream": True}, {"seed": 1}], ids=str)
-def test_passing_the_capacity_fails_one_request_while_the_rest_go_on(sliding, check, more):
+def test_a_reply_ends_with_the_context_and_a_longer_prompt_is_refused(sliding, check, more):
     (client, folder), prompt = sliding, tokens(6, 16)
-    healthy, failing = client.together((prompt, 30, {}), (tokens(190, 17), 100, more))
-    for reply in (finish(failing), client.ask(tokens(200, 18), **more)):
-        assert "capacity of 200" in reply.error
-        assert reply.body["error"]["code"] == "context_length_exceeded"
-    assert reply.status == 400
+    healthy, cut = client.together((prompt, 30, {}), (tokens(190, 17), 100, more))
+    assert check(folder, tokens(190, 17), finish(cut), 11).finish_reason == "length"
+    reply = client.ask(tokens(200, 18), **more)
+    assert reply.status == 400 and "capacity of 200" in reply.error
+    assert reply.body["error"]["code"] == "context_length_exceeded"
     check(folder, prompt, finish(healthy), 30)
     check(folder, tokens(190, 17), client.ask(tokens(190, 17), 11, **more), 11)
 
@@ -112,12 +111,11 @@ def test_cold_requests_that_arrive_together_compute_their_common_start_once(save
 def test_requests_are_batched_unless_the_model_gets_unequal_rows_wrong(saved, check, name, widest):
     folder, prompts = saved(name), [tokens(n, n) for n in (5, 21, 12)]
     with served(folder) as client:
-        store = client.server._models.loaded.stores[0]
-        with mock.patch.object(store, "forward", wraps=store.forward) as forward:
+        with passes(client) as shapes:
             started = client.together(*[(p, 4, {"logprobs": True}) for p in prompts])
             for prompt, connection in zip(prompts, started, strict=True):
                 check(folder, prompt, finish(connection), 4)
-        assert max(len(call.args[0]) for call in forward.call_args_list) == widest
+        assert max(n_rows for n_rows, _ in shapes) == widest
 
 
 def test_a_request_reuses_the_prompt_of_one_that_is_still_decoding(saved, check):
@@ -168,11 +166,9 @@ def test_a_draft_changes_no_reply(saved, check, name):
     short = str(saved("lfm2", 1, max_position_embeddings=24))
     hot = {"temperature": 1, "seed": 4, "repetition_penalty": 1.3}
     with served(folder, "--draft-model", folder, "--max-bytes", "4MB") as client:
-        store = client.server._models.loaded.stores[0]
-        with mock.patch.object(store, "forward", wraps=store.forward) as forward:
+        with passes(client) as shapes:
             check(folder, prompt, client.ask(prompt, 17, logprobs=True), 17)
-        assert [call.args[0].size for call in forward.call_args_list] == [30, 4, 4, 4, 4]
-        forward.reset_mock()
+        assert shapes == [(1, 30), *[(1, 4)] * 4]
         sampled = stock_tokens(folder, prompt, 12, 4, penalty=1.3, temp=1)
         for more in ({}, {"draft_model": short, "num_draft_tokens": 40}):
             assert client.ask(prompt, 12, **hot, **more).tokens == sampled

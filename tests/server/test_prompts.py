@@ -15,7 +15,7 @@ from serving import served, tokens
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from kvcache.lm.server import turns
+from kvcache.server import turns
 
 START, PATCH, END = 93, 94, 95
 WITH_IMAGES = (
@@ -88,9 +88,9 @@ def test_prompts_with_images_are_reused_by_the_images_contents(seeing):
         assert reused(client, text, 2, [3]) == 21
         assert reused(client, text, 1, [3], 2, [6]) == 59
         # As after an eviction, what is found may end inside an image.
-        store = client.server._models.loaded.stores[0]
-        find = store._open
-        with mock.patch.object(store, "_open", lambda key, salt: find(key[:71], salt)):
+        store = client.models.loaded.drivers[0]
+        find = store.open
+        with mock.patch.object(store, "open", lambda key, salt: find(key[:71], salt)):
             assert reused(client, text, 1, [3], 2, [6]) == 70
         broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         assert client.chat([{"role": "user", "content": [broken]}]).status == 400

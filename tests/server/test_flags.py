@@ -72,7 +72,7 @@ def test_kv_bits_quantizes_the_model_and_its_draft_and_keeps_batching(saved):
         assert len(client.ask(tokens(20)).tokens) == 8
         long.close()
         assert len(client.ask(tokens(20), draft_model=str(folder)).tokens) == 8
-        pools = client.server._models.budget.active.values()
+        pools = client.models.budget.active.values()
         assert [pool.options["key_bits"] for pool in pools] == [8, 8]
 
 

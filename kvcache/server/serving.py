@@ -13,15 +13,15 @@ from http.server import ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any
 
-from mlx_lm.server import get_system_fingerprint
-
-from . import ranks, settings
-from .handler import MOST_REQUESTS, Handler
-from .job import ModelKey, Refusal
-from .metrics import Metrics
-from .models import Models, key_of
+from ..engine import ranks
+from ..engine.engine import Engine
+from ..engine.models import weight_bytes
+from ..engine.request import ModelKey
+from ..engine.settings import Settings
+from ..lm.http import get_system_fingerprint, load_text
+from .errors import Refusal
+from .handler import DEFAULT_MODEL, MOST_REQUESTS, Handler, key_of
 from .prompts import Reader
-from .scheduler import Scheduler
 
 log = logging.getLogger("kvcache")
 _LAST_WORDS_SECONDS = 2
@@ -39,25 +39,33 @@ class _Listener(ThreadingHTTPServer):
 
 
 class Server:
-    """`options` go to attach(), and `arguments` are the flags of mlx-lm's server."""
-
-    def __init__(self, options: dict[str, Any], arguments: list[str]) -> None:
-        chosen = settings.read(options, arguments)
-        self.flags, self.fingerprint = chosen.flags, get_system_fingerprint()
-        self.metrics, self._models = Metrics(), Models(chosen)
-        self._scheduler = Scheduler(self._models, self.flags, self.metrics)
-        self.inbox = self._scheduler.inbox
+    def __init__(self, settings: Settings, flags: Any) -> None:
+        self.flags, self.fingerprint = flags, get_system_fingerprint()
+        self.engine = Engine(settings)
+        self.metrics = self.engine.metrics
+        self._latest: tuple[str, Reader] | None = None
         self.places = threading.Semaphore(MOST_REQUESTS)
-        self.healthy = self.stopped = False
+        self.healthy = False
         self._listener, self.port = None, None
         if ranks.first():
             handler = functools.partial(Handler, self)
             self._listener = _Listener(self.flags.host, self.flags.port, handler)
             self.port = self._listener.server_address[1]
 
-    def reader_for(self, key: ModelKey) -> Reader | None:
-        loaded = self._models.loaded
-        return loaded.reader if loaded is not None and loaded.key == key else None
+    def reader_for(self, key: ModelKey) -> Reader:
+        latest, loaded = self._latest, self.engine.limits(key) is not None
+        if not loaded:
+            weight_bytes(key)
+        if latest is None or latest[0] != key.model or not loaded:
+            options = {"trust_remote_code": self.flags.trust_remote_code}
+            if self.flags.chat_template:
+                options["chat_template"] = self.flags.chat_template
+            try:
+                reader = Reader(*load_text(key.model, options), self.flags)
+            except Exception as error:
+                raise Refusal(f"The model cannot be loaded: {error}", 404) from None
+            self._latest = latest = key.model, reader
+        return latest[1]
 
     def run(self) -> None:
         """Serve until stop(). The models live and die in the thread that calls this."""
@@ -68,36 +76,29 @@ class Server:
                 stack.callback(listener.shutdown)
             stack.callback(self._close)
             if self.flags.model is not None:
-                default = settings.DEFAULT_MODEL
-                try:
-                    self._models.load(key_of(self.flags, default, None, default))
-                except Refusal as refusal:
-                    raise ValueError(str(refusal)) from None
-                self.metrics.loads.inc()
+                self.engine.load(key := key_of(self.flags, DEFAULT_MODEL, None, DEFAULT_MODEL))
+                self.reader_for(key)
             self.healthy = True
             if listener is not None:
                 log.info("Serving at %s on port %d", self.flags.host, self.port)
-            self._scheduler.run()
+            self.engine.run()
 
     def stop(self) -> None:
         """Safe in a signal handler, and from any thread."""
         self.healthy = False
-        self.inbox.put(None)
+        self.engine.stop()
 
     def _close(self) -> None:
-        self.healthy, self.stopped = False, True
-        self._models.unload()
-        self._models.budget.close()  # This flushes the pools to disk.
-        self._models.stored.trim_to(n_sequences=0)
-        gc.collect()
+        self.healthy = False
+        self.engine.close()
         deadline = time.monotonic() + _LAST_WORDS_SECONDS
         for _ in range(MOST_REQUESTS):  # Requests that were cut short still have to say so.
             self.places.acquire(timeout=max(deadline - time.monotonic(), 0))
 
 
-def serve(options: dict[str, Any], arguments: list[str]) -> None:
+def serve(settings: Settings, flags: Any) -> None:
     """Run until Ctrl-C or SIGTERM. A second one does not wait for the disk."""
-    server = Server(options, arguments)
+    server = Server(settings, flags)
     gc.freeze()  # Or each full collection would stop all replies to walk the imported modules.
 
     def stop(number: int, frame: Any) -> None:

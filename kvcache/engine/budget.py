@@ -1,22 +1,19 @@
-"""One memory budget over the pools of all the models that the server switches between."""
+"""One memory budget over the pools of all the models that the engine switches between."""
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from ...errors import CacheOverflowError
-from ...pool import Pool
-from ...spec.device import free_memory
-from ...spec.layout import Layout
-from ..prompt_cache import PromptCache
+from ..errors import CacheOverflowError
+from ..lm.driver import Copies
+from ..pool import Pool
+from ..spec.device import free_memory
+from ..spec.layout import Layout
 from . import ranks
 
 _BYTES_PER_PREFILL_TOKEN = 2**19  # activations: about eight bf16 vectors of a 32K-wide MLP
 _POOL_SHARE = 0.8  # The rest is for attention over a long history, and for growing.
 _STALE_AFTER = 100  # requests
-_TOO_SMALL = (
-    ValueError,
-    CacheOverflowError,
-)  # for a pool's first block, or for pages that are pinned
+_TOO_SMALL = ValueError, CacheOverflowError  # for a pool's first block, or for pinned pages
 
 
 def prefill_bytes(step_size: int) -> int:
@@ -38,11 +35,11 @@ class Budget:
     """
 
     def __init__(
-        self, max_bytes: int | None, stored_bytes: int | None, step_size: int, stored: PromptCache
+        self, max_bytes: int | None, stored_bytes: int | None, step_size: int, stored: Copies
     ) -> None:
         self._given, self._step_size, self._stored = max_bytes, step_size, stored
         self._stored_bytes = stored_bytes
-        """mlx-lm's --prompt-cache-bytes: only running requests may take more than this."""
+        """Only running requests may take more than this."""
         self._borrowed = 0
         self.total = max_bytes or 0
         self.active: dict[Hashable, Pool] = {}
@@ -127,7 +124,7 @@ class Budget:
             return True
         before = self._stored.nbytes
         if self.active and before:
-            self._stored.trim_to(n_bytes=max(before - n_bytes, 1))
+            self._stored.shrink(before - n_bytes)
         return self._stored.nbytes < before
 
     def _drop(self, key: Hashable) -> None:
@@ -187,7 +184,7 @@ class Budget:
     def trim_stored(self) -> None:
         """Hold the prompts that are stored outside any pool to the budget."""
         if not self.active:
-            self._stored.trim_to(n_bytes=max(self._left(), 1))  # 0 would empty the pools too.
+            self._stored.shrink(self._left())
 
     def close(self) -> None:
         self.park()

@@ -1,0 +1,33 @@
+"""What other threads tell the scheduler, and the first rank passes on to the others."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .events import Event, Listener
+from .request import Request
+
+
+def _unheard(event: Event) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Submission:
+    number: int
+    request: Request
+    arrived: float
+    listener: Listener = _unheard
+
+    def __reduce__(self) -> Any:
+        """Nobody listens on the other ranks."""
+        return Submission, (self.number, self.request, self.arrived)
+
+
+class Cancellation(NamedTuple):
+    number: int
+    choice: int | None
+    """None for all of them."""
+
+
+Message = Submission | Cancellation | None
+"""None stops the scheduler."""

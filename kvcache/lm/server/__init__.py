@@ -1,1 +1,0 @@
-"""An HTTP server with mlx-lm's formats."""
