@@ -33,13 +33,13 @@ def _settle(pool: Pool) -> None:
     backlog = pool._disk.writer.backlog
     while True:
         with pool._block_pool.lock:
-            if all(job.used and job.tasks for job in backlog.jobs) and not backlog.next_task():
+            if backlog.next_work() is None:
                 return
         time.sleep(0.002)
 
 
-def written(shape: Shape, reasoning: bool, folder: str) -> tuple[int, int]:
-    """The bytes written over an agent's turns and its exit, and those of its final cache."""
+def written(shape: Shape, reasoning: bool, folder: str) -> tuple[int, int, int]:
+    """The bytes written by an agent's turns and a flush, by its exit, and of its final cache."""
     rng, state_bytes = random.Random(0), shape.state_tokens * _HEAD_BYTES
     state = [mx.zeros((state_bytes,), mx.uint8)] if state_bytes else None
 
@@ -72,9 +72,11 @@ def written(shape: Shape, reasoning: bool, folder: str) -> tuple[int, int]:
                     pool.checkpoint(cache, state, offset)
             pool.release(cache, tokens, checkpoint=state)
             _settle(pool)
+        pool.flush()
+        flushed = pool.stats()["disk_written_bytes"]
     kinds = zip(shape.heads, shape.windows, strict=True)
     final = sum(heads * min(len(tokens), window or len(tokens)) for heads, window in kinds)
-    return pool.stats()["disk_written_bytes"], final * _HEAD_BYTES + state_bytes
+    return flushed, pool.stats()["disk_written_bytes"] - flushed, final * _HEAD_BYTES + state_bytes
 
 
 def _small_pool(folder: str) -> Pool:
@@ -86,11 +88,11 @@ def _populate(folder: str, n_files: int) -> list[int]:
     """Conversations of four files that all part after one system prompt. Returns one of them."""
     rng, data = random.Random(0), memoryview(bytes(4 * file_format.SPAN))
     with _small_pool(folder) as pool:
-        layout = file_format.describe(Layout(**pool.options), recurrent=False)
+        hasher = file_format.Hasher(Layout(**pool.options), recurrent=False)
     system, first = token_ids([rng.randrange(100_000) for _ in range(_SYSTEM)]), 0
     while n_files > 0:
         text = system.tobytes() + rng.randbytes(8 * 4 * file_format.SPAN)
-        hashes = file_format.BlockHashes(layout, "zeros", None, text)
+        hashes = hasher.hashes(("zeros", None), text)
         for start in range(first, hashes.n_tokens, file_format.SPAN):
             head = file_format.head_of(hashes.label(0, start, start + file_format.SPAN), [data])
             path = Path(folder, "kvcache-v1", f"{uuid.uuid4().hex}.safetensors")
@@ -147,7 +149,15 @@ def run() -> Iterator[Result]:
         most = 2 if shape.state_tokens or any(shape.windows) else 1.2
         for reasoning in False, True:
             with tempfile.TemporaryDirectory() as folder:
-                ours, final = (n / 1e6 for n in written(shape, reasoning, folder))
+                ours, at_exit, final = (n / 1e6 for n in written(shape, reasoning, folder))
             what = f"Written in {N_TURNS} turns, {name}{', reasoning dropped' * reasoning}"
             yield Result(what, ours, final, "MB", 1 / most, "of it is the final cache")
+            yield Result(
+                f"{what}, with the exit",
+                ours + at_exit,
+                final,
+                "MB",
+                None,
+                "of it is the final cache",
+            )
     yield from many_files()

@@ -1,11 +1,15 @@
 """Pool: one memory budget for many sequences, with shared pages and prefix reuse."""
 
 import os
+import sys
+import time
 import weakref
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -14,7 +18,6 @@ from .disk import tier
 from .errors import CacheOverflowError
 from .files import snapshot
 from .spec.arguments import (
-    byte_size,
     check_namespace,
     flag,
     index,
@@ -27,6 +30,7 @@ from .spec.arguments import (
 from .spec.device import refuse_transforms
 from .spec.layout import Layout, PerLayer, PerLayerOrNone
 from .spec.retention import MAX_TOKENS
+from .spec.sizes import memory_size
 from .storage import checkpoints as stored_state
 from .storage import sequences
 from .storage.arenas import Arenas
@@ -35,7 +39,7 @@ from .storage.paged import PagedStore
 from .storage.reports import Lookup, PoolStats
 
 Tokens = Sequence[int] | mx.array
-T = TypeVar("T")
+_EVICTED_AT_ONCE = 256  # pages
 _UNSET: Any = object()
 
 
@@ -50,7 +54,7 @@ class Pool:
         3
 
     Args:
-        max_bytes: A number, or text such as "8GB".
+        max_bytes: A number, or text such as "8GB" or "50%".
         grow: Start small and take memory as it is needed. Otherwise all is allocated at once.
         capacity: If given, the most tokens in a row.
         weights: A name for the model's weights. Prefixes are found only under their own.
@@ -102,56 +106,102 @@ class Pool:
         weights = weights_name(weights)
         folder = tier.checked(disk, disk_bytes, weights)
         refuse_transforms()
-        self._arenas = Arenas(layout, byte_size("max_bytes", max_bytes), grow, target)
+        self._arenas = Arenas(layout, memory_size("max_bytes", max_bytes), grow, target)
         self._block_pool = BlockPool(self._arenas, checkpoints, weights)
-        self._hits = self._misses = self._reused_tokens = 0
-        self._disk = folder and tier.Tier(self._block_pool, *folder)
-        if self._disk:
-            weakref.finalize(self, self._disk.abandon).atexit = False
+        self._hits = self._misses = self._reused_tokens = self._disk_reused_tokens = 0
+        self._change = self._block_pool.change
+        self._tier = folder and tier.Tier(self._block_pool, *folder)
+        if self._tier:
+            weakref.finalize(self, self._tier.abandon).atexit = False
 
     def open(
-        self, tokens: Tokens = (), reserve: int = 0, namespace: Hashable = None
+        self,
+        tokens: Tokens = (),
+        reserve: int = 0,
+        namespace: Hashable = None,
+        *,
+        disk: bool = True,
+        guess: bool = False,
     ) -> tuple[KVCache, int]:
         """A cache that holds the longest stored prefix of `tokens`, and that prefix's length.
 
         The last token is never reused, so `tokens[n_reused:]` is always left to feed. With
         `reserve`, room is guaranteed for all of `tokens` and that many more, or the call raises
         CacheOverflowError. Prefixes are shared only within one `namespace`.
+
+        Args:
+            disk: False neither reads the disk nor waits for it, as after a prefetch().
+            guess: Nobody has sent this prompt yet. It is refused unless it fits without evicting
+                what a conversation may need, and changes nothing for the one that it guesses at.
         """
-        ids, reserve = token_ids(tokens), integer("reserve", reserve, 0)
-        check_namespace(namespace)
+        ids, reserve = self._request(tokens, reserve, namespace)
+        pool, read = self._block_pool, flag("disk", disk) > flag("guess", guess)
         if reserve and not self._within_capacity(len(ids) + reserve):
             raise CacheOverflowError(
                 f"{len(ids):,} tokens and {reserve:,} more pass the capacity of "
                 f"{self._capacity:,}. Reserve fewer, or raise `capacity`."
             )
-        store, seq_lens, arrays = (
-            self._disk.start(ids, reserve, namespace, self._change)
-            if self._disk
-            else self._change(lambda: sequences.start(self._block_pool, ids, reserve, namespace))
-        )
+        ready = self._disk and self._disk.prefetcher.take(ids, reserve, namespace, read)
+        branch, n_in_memory = (ready.branch, ready.n_in_memory) if ready else (0, len(ids))
+        try:
+            store, seq_lens, arrays = self._change(
+                lambda: sequences.start(pool, ids, reserve, namespace, guess, branch)
+            )
+        finally:
+            if ready:
+                ready.close()
         cache, n_reused = KVCache._of(store, seq_lens, self._capacity, self), seq_lens.offsets[0]
         cache.checkpoint = arrays
-        with self._block_pool.lock:
-            self._hits += n_reused > 0
-            self._misses += n_reused == 0
-            self._reused_tokens += n_reused
+        if not guess:
+            with pool.lock:
+                self._hits += n_reused > 0
+                self._misses += n_reused == 0
+                self._reused_tokens += n_reused
+                self._disk_reused_tokens += max(n_reused - n_in_memory, 0)
         return cache, n_reused
 
-    def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
+    def prefetch(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Future[int]:
+        """Do on other threads all that open() would do with the disk, while caches go on.
+
+        The future gives the number of tokens that the disk added, and can be cancelled at any
+        time. They stay in memory until it is dropped, or `open(tokens, disk=False)` takes them.
+        """
+        ids, reserve = self._request(tokens, reserve, namespace)
+        if self._disk:
+            return self._disk.prefetcher.start(ids, reserve, namespace)
+        nothing: Future[int] = Future()
+        nothing.set_result(0)
+        return nothing
+
+    def lookup(
+        self,
+        tokens: Tokens,
+        reserve: int = 0,
+        namespace: Hashable = None,
+        *,
+        disk: bool = True,
+        guess: bool = False,
+    ) -> Lookup:
         """What open() would reuse, and whether the sequence would fit. This changes nothing."""
-        ids, shared = token_ids(tokens), self._block_pool
-        stop = len(ids) + integer("reserve", reserve, 0)
-        check_namespace(namespace)
-        stored = self._disk and self._disk.find(ids, namespace)
-        with shared.lock, shared.changing():
-            hit = sequences.find(shared, ids, namespace)
-            n_pages = sequences.pages_to_start(shared, hit, stop)
-            fits = n_pages <= shared.blocks.unpromised
-            alone = shared.empty_row().pages_to_reach(0, stop) <= shared.blocks.max_pages
+        ids, reserve = self._request(tokens, reserve, namespace)
+        pool, stop = self._block_pool, len(ids) + reserve
+        read = flag("disk", disk) > flag("guess", guess)
+        found = self._disk.prefetcher.find(ids, namespace) if self._disk and read else None
+        with pool.lock, pool.changing():
+            hit = sequences.find(pool, ids, namespace)
+            fits = sequences.pages_to_start(pool, hit, stop) <= sequences.room_to_start(
+                pool, hit, guess
+            )
+            alone = pool.empty_row().pages_to_reach(0, stop) <= pool.blocks.max_pages
         allowed = self._within_capacity(stop)
         own = Lookup(hit.n_tokens, hit.n_matched, hit.reason, fits and allowed, alone and allowed)
-        return stored.added_to(own) if stored and fits else own
+        return found.added_to(own) if found and fits else own
+
+    def _request(
+        self, tokens: Tokens, reserve: int, namespace: Hashable
+    ) -> tuple["array[int]", int]:
+        check_namespace(namespace)
+        return token_ids(tokens), integer("reserve", reserve, 0)
 
     def reserve(self, cache: KVCache, n_tokens: int) -> None:
         """Guarantee each row room for so many more tokens, in place of any earlier guarantee.
@@ -173,7 +223,8 @@ class Pool:
     ) -> None:
         """Consume a one-row cache, and keep its pages findable by open() until they are evicted.
 
-        `tokens` are exactly the tokens it holds. To go on decoding, release a fork().
+        `tokens` are exactly the tokens it holds. To go on decoding, release a fork(). This
+        waits for the device, and stores nothing from the first row on that is not finite.
 
         Args:
             namespace: By default the one that the cache was opened under.
@@ -189,10 +240,9 @@ class Pool:
         def publish() -> None:
             cache._consume("Pool.release()")
             if ids and origin.reusable and not self._block_pool.outdated(origin, namespace):
-                key = origin.name, namespace
-                landmarks = sequences.publish(store, ids, key, arrays, shared)
-                if self._disk:
-                    self._disk.released(key, ids.tobytes(), landmarks)
+                stored = sequences.publish(store, ids, (origin.name, namespace), arrays, shared)
+                if stored and self._disk:
+                    self._disk.released(*stored)
             self._block_pool.unregister(store.key)
 
         self._change(publish)
@@ -247,32 +297,66 @@ class Pool:
             raise TypeError(f"A checkpoint must be a list of mx.array, not {repr(arrays)[:60]}.")
         return list(arrays)
 
-    def clear(self, namespace: Hashable = _UNSET) -> None:
-        """Forget every stored prefix, or those of one namespace, on disk too.
+    def clear(self, namespace: Hashable = _UNSET, *, disk: bool = True) -> bool:
+        """Forget every stored prefix, or those of one namespace. A growing pool then shrinks.
 
-        A growing pool then shrinks. Live caches go on, but what they hold now is never stored,
-        even by way of a file.
+        By default the disk forgets them too, and what live caches hold now is never stored, even
+        by way of a file. With `disk=False` only memory does, after a flush(). Returns False if the
+        disk refused.
         """
         names = None if namespace is _UNSET else [check_namespace(namespace)]
+        flushed, pool, tier = flag("disk", disk) or self.flush(), self._block_pool, self._disk
 
         def forget() -> None:
-            if self._disk:
-                self._disk.clear(names)
-            self._block_pool.clear(names)
-            blocks = self._block_pool.blocks
-            self._arenas.resize(min(self._arenas.rung(blocks.used_pages), blocks.n_pages))
+            if tier:
+                tier.clear(names, disk)
+            (pool.clear if disk else pool.index.clear)(names)
+            self._arenas.shrink()
 
         self._change(forget)
-        if self._disk:
-            self._disk.wait(flush=False)
+        return tier.wait(flush=False) if tier and disk else flushed
+
+    def shrink(self, cached_bytes: int | str | None = None) -> None:
+        """Give a growing pool's free memory back to the system.
+
+        With `cached_bytes`, first flush() and evict stored prefixes down to that. Caches on other
+        threads go on meanwhile.
+        """
+        pool = self._block_pool
+        if cached_bytes is not None:
+            n_pages = self._pages_of("cached_bytes", cached_bytes)
+            self.flush()
+            for left in reversed(range(n_pages, pool.blocks.cached_pages, _EVICTED_AT_ONCE)):
+                self._change(partial(pool.evict_cached, left))
+                time.sleep(0)  # Python's locks are not fair.
+        self._change(self._arenas.shrink)
+
+    def _pages_of(self, name: str, n_bytes: int | str) -> int:
+        return memory_size(name, n_bytes, least=0) // self._arenas.geometry.page_bytes
+
+    def device_failed(self) -> None:
+        """Say that MLX has raised an error for work that the device was given.
+
+        The pool forgets what it holds in memory, and its live caches refuse to go on until they
+        are reset. It does the same by itself for an error that shows in one of its own calls.
+        """
+        self._arenas.errors.count += 1
+
+    @property
+    def device_errors(self) -> int:
+        """If this has grown since a cache began, what was computed from it may be wrong."""
+        return self._arenas.errors.count
 
     def flush(self) -> bool:
-        """Wait until every released sequence is on disk. Returns False if the disk refused some."""
-        return not self._disk or self._disk.wait(flush=True)
+        """Wait until the disk has what every released sequence needs to go on.
+
+        Returns False if some was lost since the last flush.
+        """
+        return not self._disk or self._disk.flush()
 
     def close(self) -> bool:
-        """flush(), and let go of the disk. The pool goes on in memory."""
-        return not self._disk or self._disk.close()
+        """flush(), write all else that memory holds, and let go of the disk. The pool goes on."""
+        return not self._tier or self._tier.close()
 
     def __enter__(self) -> "Pool":
         return self
@@ -286,23 +370,23 @@ class Pool:
         `checkpoint_bytes` are among the cached ones, and `state_bytes` lie outside the pool.
         `hits` and `misses` count calls of open(). `evictions` counts blocks and checkpoints.
         """
-        shared, page, disk = self._block_pool, self._arenas.geometry.page_bytes, self._disk
-        with shared.lock, shared.changing():
-            blocks, checkpoints = shared.blocks, shared.checkpoint_blocks()
+        pool, page, tier = self._block_pool, self._arenas.geometry.page_bytes, self._tier
+        with pool.lock, pool.changing():
+            blocks = pool.blocks
             return PoolStats(
                 live_bytes=blocks.live_pages * page,
-                cached_bytes=(blocks.used_pages - blocks.live_pages) * page,
+                cached_bytes=blocks.cached_pages * page,
                 free_bytes=blocks.free_pages * page,
-                checkpoints=len(checkpoints),
-                checkpoint_bytes=int(blocks.size[checkpoints].sum()) * page,
-                state_bytes=sum(getattr(store(), "state_bytes", 0) for store in shared.stores),
+                checkpoints=blocks.n_checkpoints,
+                checkpoint_bytes=blocks.checkpoint_pages * page,
+                state_bytes=sum(getattr(store(), "state_bytes", 0) for store in pool.stores),
                 hits=self._hits,
                 misses=self._misses,
                 reused_tokens=self._reused_tokens,
                 evictions=blocks.evictions,
-                disk_bytes=disk.writer.folder_bytes if disk else 0,
-                disk_written_bytes=disk.writer.written_bytes if disk else 0,
-                disk_reused_tokens=disk.reused_tokens if disk else 0,
+                disk_bytes=tier.writer.folder_bytes if tier else 0,
+                disk_written_bytes=tier.writer.written_bytes if tier else 0,
+                disk_reused_tokens=self._disk_reused_tokens,
             )
 
     @property
@@ -317,10 +401,21 @@ class Pool:
 
     @max_bytes.setter
     def max_bytes(self, max_bytes: int | str) -> None:
-        n_pages = self._arenas.pages_in(byte_size("max_bytes", max_bytes))
+        n_pages = self._arenas.pages_in(memory_size("max_bytes", max_bytes))
         if self._disk:
             self._disk.make_way(self._block_pool.blocks.max_pages - n_pages)
         self._change(lambda: self._arenas.set_budget(n_pages))
+
+    @property
+    def max_cached_bytes(self) -> int | None:
+        """The most that stored prefixes take, if assigned. Live caches may use `max_bytes`."""
+        n_pages = self._block_pool.blocks.max_cached_pages
+        return None if n_pages == sys.maxsize else n_pages * self._arenas.geometry.page_bytes
+
+    @max_cached_bytes.setter
+    def max_cached_bytes(self, n_bytes: int | str | None) -> None:
+        n_pages = sys.maxsize if n_bytes is None else self._pages_of("max_cached_bytes", n_bytes)
+        self._change(lambda: setattr(self._block_pool.blocks, "max_cached_pages", n_pages))
 
     @property
     def weights(self) -> str | None:
@@ -335,25 +430,16 @@ class Pool:
     @property
     def disk(self) -> str | None:
         """The folder, until close()."""
-        return self._disk.root if self._disk and self._disk.is_open else None
+        return self._disk.root if self._disk else None
+
+    @property
+    def _disk(self) -> tier.Tier | None:
+        return self._tier if self._tier and self._tier.is_open else None
 
     @property
     def options(self) -> dict[str, Any]:
         """The shape and format, as the arguments of KVCache or Pool that give the same."""
         return self._layout.options()
-
-    def _change(self, action: Callable[[], T]) -> T:
-        """For what counts blocks and may launch copies."""
-        refuse_transforms()
-        with self._block_pool.lock:
-            try:
-                with self._block_pool.changing():
-                    result = action()
-                self._arenas.submit()
-            except BaseException:
-                self._arenas.submit()
-                raise
-        return result
 
     def _within_capacity(self, n_tokens: int) -> bool:
         return n_tokens <= self._capacity or self._layout.first_global is None

@@ -1,6 +1,7 @@
 """A stand-in for a model, whose every row and state depends on all the tokens before it."""
 
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import mlx.core as mx
@@ -121,10 +122,18 @@ def settle(pool):
     backlog, deadline = pool._disk.writer.backlog, time.monotonic() + 60
     while time.monotonic() < deadline:
         with pool._block_pool.lock:
-            if all(job.used and job.tasks for job in backlog.jobs) and not backlog.next_task():
+            if backlog.next_work() is None:
                 return
         time.sleep(0.002)
     raise TimeoutError
+
+
+@contextmanager
+def flushed_and_killed(folder, shape="global", **options):
+    """A pool that ends without the writes of an orderly exit."""
+    yield (pool := new_pool(folder, shape, **options))
+    assert pool.flush()
+    pool._disk.stop()
 
 
 def files(folder):

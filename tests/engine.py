@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 from reference import visible
-from support import BF16, assert_same_bits, to_mlx
+from support import BF16, FINITE, assert_same_bits, to_mlx
 
 from kvcache import Pool
 
@@ -23,7 +23,7 @@ def _sums(tokens, salt):
 
 
 def rows(tokens, salt, heads=1, positions=slice(None)):
-    own = _sums(tokens, salt)[positions].view(np.uint16).reshape(1, 1, -1, 4)
+    own = _sums(tokens, salt)[positions].view(np.uint16).reshape(1, 1, -1, 4) & FINITE
     return np.tile(own, (1, heads, 1, 4)).view(BF16)
 
 

@@ -10,6 +10,7 @@ from kvcache import KVCache, Pool
 
 BF16, F16, F32 = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 MLX_TYPES = {BF16: mx.bfloat16, F16: mx.float16, F32: mx.float32}
+FINITE = 0xBFFF  # Any 16 bits are a finite number once they are masked with this.
 SMALL = {"n_layers": 1, "n_kv_heads": 2, "head_dim": 16}
 
 

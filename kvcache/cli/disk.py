@@ -7,7 +7,7 @@ import time
 from contextlib import closing
 
 from ..disk.folder import Folder
-from ..disk.index import is_damage
+from ..disk.index import is_damage, is_full
 from ..disk.progress import ProgressBar
 from ..disk.tier import folder_path
 from ..errors import CacheFileError
@@ -41,16 +41,20 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
 
 def _run_mending(folder: Folder, model: str | None, clear: bool) -> None:
     try:
-        _run(folder, model, clear)
-    except sqlite3.Error as error:
-        if not is_damage(error):
+        _run(folder, model, clear, writable=clear or os.access(folder.path, os.W_OK))
+    except (OSError, sqlite3.Error) as error:
+        if is_damage(error):
+            folder.discard_index()
+        elif not is_full(error):
             raise
-        folder.discard_index()
-        _run(folder, model, clear)
+        elif clear:
+            n_bytes = folder.unlink(lambda label: label.model.startswith(model or ""))
+            print(f"Deleted {show_bytes(n_bytes)}.")
+            return _run(folder, None, clear=False, writable=n_bytes > 0)
+        _run(folder, model, clear, writable=is_damage(error))
 
 
-def _run(folder: Folder, model: str | None, clear: bool) -> None:
-    writable = clear or os.access(folder.path, os.W_OK)
+def _run(folder: Folder, model: str | None, clear: bool, writable: bool) -> None:
     index = (None if writable else folder.existing_index()) or folder.index()
     every = index.models()
     models = [row for row in every if row[0].startswith(model or "")]

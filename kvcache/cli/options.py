@@ -4,25 +4,34 @@ import argparse
 import re
 from typing import Any
 
-from ..spec.arguments import TARGETS, byte_size
+from ..spec.arguments import TARGETS
+from ..spec.sizes import memory_size
 
 
 def size(text: str) -> int:
-    """Bytes, written like 16GB or 16GiB."""
+    """Bytes of memory, written like 16GB, 16GiB or 50%."""
     try:
-        return byte_size("size", text)
+        return memory_size("size", text)
     except ValueError as error:  # argparse would hide the message of a ValueError.
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def disk_size(text: str) -> int | str:
+    """The same for a disk. A percentage stays text, since it depends on the folder."""
+    n_bytes = size(text)
+    return text if "%" in text else n_bytes
+
+
 def count(text: str, least: int = 1) -> int:
-    """A whole number, written like 32768, 32,768 or 32k."""
-    match = re.fullmatch(r"(-?\d+|\d{1,3}(?:[,_]\d{3})+)\s*(k?)", text.strip().lower())
+    """A whole number, written like 32768, 32,768, 32k or 1M. A k is 1,024, and an M 1,024 k."""
+    match = re.fullmatch(r"(-?\d+|\d{1,3}(?:[,_]\d{3})+)\s*([km]?)", text.strip().lower())
     if match is None:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is no whole number. Write it like 40, 32768 or 32k."
+            f"{text!r} is no whole number. Write it like 40, 32768, 32k or 1M."
         )
-    if (number := int(match[1].replace(",", "")) * (1024 if match[2] else 1)) < least:
+    if (
+        number := int(match[1].replace(",", "")) * {"": 1, "k": 2**10, "m": 2**20}[match[2]]
+    ) < least:
         raise argparse.ArgumentTypeError(f"it must be at least {least}, not {number:,}.")
     return number
 
@@ -34,7 +43,7 @@ def count_or_zero(text: str) -> int:
 _ATTACH_FLAGS: dict[str, dict[str, Any]] = {
     "max_bytes": {"type": size, "help": "draw all caches from one pool of this size, such as 8GB"},
     "disk": {"metavar": "FOLDER", "help": "keep prompts in this folder, to reuse after a restart"},
-    "disk_bytes": {"type": size, "help": "the most that --disk may hold"},
+    "disk_bytes": {"type": disk_size, "help": "the most that --disk may hold"},
     "capacity": {"type": count, "help": "the most tokens in a sequence; default: the model's"},
     "reserve": {"type": count, "help": "tokens of room that a sequence starts with"},
     "window": {"type": count, "help": "make every layer slide over at most this many tokens"},

@@ -73,7 +73,10 @@ class _Format:
         that bound the cost of an edit, one at its end, and one being taken.
         """
         state = sum(part.nbytes(1, self.wide) + 16 for part in self.shape.kept)  # and alignment
-        n_states = len(recurrence.wanted(0, context, 0, (), context)) + 2 if state else 0
+        offsets = recurrence.wanted(0, context, 0, (), context)
+        n_states = (
+            len(offsets) - len(recurrence.dispensable(offsets, [context], ())) + 2 if state else 0
+        )
         layout = self.layout or Layout(**self.shape.stand_in or {})
         estimate = n_chats * (layout.nbytes(context) + n_states * state)
         geometry = Geometry(layout, estimate, largest_buffer())

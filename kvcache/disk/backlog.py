@@ -1,25 +1,27 @@
 """What released sequences have yet to write, and when. Callers hold the pool's lock.
 
-A prompt's whole spans of global rows never change, so they are due at once, and so is the state
-where conversations part. The rest is soon outdated: the next turn moves the window and the
-checkpoint on, and may rewrite the reply. That waits until the conversation has been idle, or is
-about to be evicted, or the pool is flushed.
+A sequence owes the disk what a hit needs at its end and at its landmarks, which the pool's
+eviction goes by too. A prompt's whole spans of global rows never change, so they are due at once,
+and so is all of a shared start. The rest is soon outdated by the next turn, so it
+waits until the conversation has been idle, or is about to be evicted, or the pool is flushed.
 
-Nothing here holds a block. Rows are found through the prefix index at the moment they are copied.
+Nothing here holds a block. Each file's blocks are checked at the moment they are copied.
 """
 
 import time
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
 from ..spec import recurrence
 from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..storage import eviction
 from ..storage.block_pool import BlockPool
-from ..storage.blocks import NONE
+from ..storage.hits import Stored
 from ..storage.priority import Priority
-from ..storage.rows import ArraySpecs, Landmarks
-from ..storage.tree import WIDTH, Key, Node, checkpoints_on, tail
+from ..storage.rows import Checkpoint, Ending, Landmarks
+from ..storage.tree import Node, checkpoints_on, tail
 from . import copies
 from .copies import Copy
 from .file_format import SPAN, STATE, BlockHashes
@@ -30,220 +32,221 @@ FILE_BYTES = 2**25
 """The most rows in one file, unless a single block has more."""
 RESCUE_BYTES = 2 * FILE_BYTES
 """The most rows that wait outside the pool after their eviction. One checkpoint may wait too."""
-_MOST_JOBS = 1024
 
 
 @dataclass(eq=False, slots=True)
-class Task:
+class Write:
     """One file: the rows from `first` up to `stop`, or the checkpoint where both are equal."""
 
     kind: int
     first: int
     stop: int
-    n_bytes: int
-    use: Role
+    role: Role
     urgent: bool
-    arrays: ArraySpecs = ()
+    blocks: list[tuple[Node, int]]
+    checkpoint: Checkpoint | None = None
     copy: Copy | None = None
 
 
-@dataclass(eq=False)
 class Released:
-    """One released sequence."""
+    def __init__(
+        self, hashes: BlockHashes, stored: Stored, planned: list[Write], device_errors: int
+    ) -> None:
+        self.key, self.hashes, self.device_errors = stored.line[0].key, hashes, device_errors
+        self.stored, self.planned = stored, planned
+        """Both as they were at the release, with the files that the disk had already."""
+        self.owed = dict.fromkeys(planned)
+        self.write_of = {block: write for write in planned for _, block in write.blocks}
+        ending = stored.line[-1].ending
+        self.ending = ending if ending and ending.offset == stored.n_matched else None
+        self.landmarks = Landmarks()
+        self.at, self.delay, self.hurried = time.monotonic(), IDLE_SECONDS, False
+        self.used: float | None = None
+        """Its time in the index, once the writer has compared it with the disk."""
+        self.spare = False
+        """Whether it is written only if there is room to spare."""
 
-    key: Key
-    hashes: BlockHashes
-    line: list[Node]
-    prompt_end: int
-    branches: tuple[int, ...]
-    """Where other conversations part from this one."""
-    replies: list[int]
-    """Where a later prompt may put another reply."""
-    idle_at: float
-    tasks: dict[Task, None] = field(default_factory=dict)
-    task_of: dict[int, Task] = field(default_factory=dict)
-    """By block, as it was at the release."""
-    sequel: Landmarks | None = None
-    """Those of the sequence that was opened to go on from this one."""
-    due: bool = False
-    hurried: bool = False
-    used: float | None = None
-    """Its time in the index, once the writer has seen it."""
-    kept: set[str] = field(default_factory=set)
-    """The files that it was found to need."""
-    whole: bool = True
-
-    def leads_to(self, key: Key, text: bytes, prompt_end: int) -> bool:
-        """Whether these tokens are a later turn. A template may have rewritten the reply."""
-        if key != self.key:
-            return False
-        prompt = (self.prompt_end - recurrence.PROMPT_MARGIN) * WIDTH
-        later = prompt_end > self.prompt_end and prompt > 0
-        return text.startswith(self.hashes.text[:prompt] if later else self.hashes.text)
+    def is_continued_by(self, later: Stored) -> bool:
+        own, end = self.stored, self.stored.n_matched
+        depth = end // BLOCK_TOKENS
+        in_line = end <= later.n_matched and later.line[depth] is own.line[depth]
+        return in_line and tail(later.text, end) == tail(own.text, end)
 
 
 class Backlog:
     def __init__(self, pool: BlockPool) -> None:
         self._pool, self._layout = pool, pool.arenas.layout
-        self.jobs: list[Released] = []
+        self.released: list[Released] = []
+        self._rescued: dict[Write, Released] = {}
+        self.n_lost = 0
+        """How often something that was owed has been given up."""
 
-    def add(self, key: Key, hashes: BlockHashes, landmarks: Landmarks) -> None:
-        """A sequence that has just entered the prefix index. It replaces its earlier turns."""
-        line, end = self._pool.index.line(key, hashes.text)
-        if end < hashes.n_tokens:
-            return
-        prompt_end = min(landmarks.prompt_end, end) or end
-        turn = [landmarks.turn] if self._pool.index.rewrites and 0 < landmarks.turn < end else []
-        idle_at = time.monotonic() + IDLE_SECONDS
-        job = Released(
-            key, hashes, line, prompt_end, landmarks.common, [prompt_end, *turn], idle_at
-        )
-        earlier = [old for old in self.jobs if old.leads_to(key, hashes.text, prompt_end)]
-        if earlier:  # Where a turn leaves the one before, no other conversation does.
-            known = {end, *(offset for old in earlier for offset in old.branches)}
-            job.branches = tuple(offset for offset in job.branches if offset in known)
-            job.hurried = any(old.hurried for old in earlier)
-        for task, blocks in (*self._rows(job), *self._checkpoints(job)):
-            job.tasks[task] = None
-            job.task_of |= dict.fromkeys(blocks, task)
-        # What was rescued is no longer in the pool, where this job would look for it.
-        replaced = [j for j in earlier if not any(task.copy for task in j.tasks)]
-        self.jobs = [*(j for j in self.jobs if j not in replaced), job][-_MOST_JOBS:]
-
-    def _rows(self, job: Released) -> Iterator[tuple[Task, list[int]]]:
-        end = job.hashes.n_tokens
-        settled = max([job.prompt_end // SPAN * SPAN, *job.branches])
-        for kind, spec in enumerate(self._layout.kinds):
-            retention, size = spec.retention, copies.token_bytes(self._layout, kind)
-            uses: dict[int, Role] = {}
-            anchors = [end, *job.replies, *job.branches] if retention.bounded else [end]
-            for offset in anchors:
-                kept = retention.blocks_to_continue(offset)[0]
-                recent = range(retention.oldest_held(offset) // BLOCK_TOKENS, n_blocks(offset))
-                branch = retention.bounded and offset in job.branches
-                uses |= dict.fromkeys([*kept, *recent], Role.BRANCH if branch else Role.NEEDED)
-            numbers = [n for n in sorted(uses) if job.line[n + 1].blocks[kind] != NONE]
-            per_file = SPAN // BLOCK_TOKENS
-            while per_file > 1 and per_file * BLOCK_TOKENS * size > FILE_BYTES:
-                per_file //= 2
-            files = [(n // per_file, n - i, uses[n]) for i, n in enumerate(numbers)]
-            for (_, _, use), group in groupby(zip(files, numbers, strict=True), lambda x: x[0]):
-                run = [number for _, number in group]
-                first, stop = run[0] * BLOCK_TOKENS, min((run[-1] + 1) * BLOCK_TOKENS, end)
-                urgent = use == Role.BRANCH if retention.bounded else first < settled
-                task = Task(kind, first, stop, (stop - first) * size, use, urgent)
-                yield task, [job.line[number + 1].blocks[kind] for number in run]
-
-    def _checkpoints(self, job: Released) -> Iterator[tuple[Task, list[int]]]:
-        if not self._pool.index.recurrent:
-            return
-        end, chosen = job.hashes.n_tokens, {}
-        found = [c for _, c in checkpoints_on(job.line, job.hashes.text, end)]
-        for offset, reach, use in (
-            (end, end, Role.NEEDED),
-            *((n - recurrence.PROMPT_MARGIN, recurrence.NEAR, Role.NEEDED) for n in job.replies),
-            *((offset, recurrence.NEAR, Role.BRANCH) for offset in job.branches),
-        ):
-            if near := [c for c in found if offset - reach <= c.offset <= offset]:
-                chosen[near[0].offset] = near[0], use
-        for at, (checkpoint, use) in chosen.items():
-            size, specs = copies.state_bytes(checkpoint.arrays), checkpoint.arrays
-            yield Task(STATE, at, at, size, use, use == Role.BRANCH, specs), [checkpoint.block]
-
-    def opened(self, key: Key, text: bytes, landmarks: Landmarks) -> None:
-        for job in self.jobs:
-            if job.leads_to(key, text, landmarks.prompt_end):
-                job.sequel = landmarks
-
-    def hurry(self, n_pages: int, key: Key | None = None, text: bytes = b"") -> list[Released]:
-        """Those jobs that would lose something if this prompt took so many pages."""
-        blocks = self._pool.blocks
-        first = blocks.queues.first_needed(n_pages - blocks.room_below(Priority.NEEDED))
-        every = n_pages > blocks.room_below(Priority.COMMON)
-        jobs = [
-            job
-            for job in self.jobs
-            if (every or any(self._needs(job, block) for block in first & job.task_of.keys()))
-            and not (self.goes_on(job) or (key and job.leads_to(key, text, len(text) // WIDTH)))
+    def add(self, hashes: BlockHashes, stored: Stored, landmarks: Landmarks) -> None:
+        """A sequence that has just entered the prefix index. It stands in for its last turn."""
+        index, end = self._pool.index, stored.n_matched
+        margin = recurrence.PROMPT_MARGIN * index.recurrent
+        likely = [end, landmarks.n_exact(end), *eviction.foreseen(index, landmarks, margin)]
+        roles = dict.fromkeys(likely, Role.NEEDED) | dict.fromkeys(landmarks.common, Role.BRANCH)
+        settled = min(landmarks.prompt_end or end, end) // SPAN * SPAN
+        earlier = [
+            old
+            for old in self.released
+            if old.is_continued_by(stored) or (old.ending and old.ending is landmarks.follows)
         ]
-        for job in jobs:
-            job.hurried = True
-        return jobs
+        new = self._add(hashes, stored, self._plan(stored, roles, settled))
+        new.landmarks, new.hurried = landmarks, any(old.hurried for old in earlier)
+        new.delay *= end not in landmarks.common
+        # What was rescued is no longer in the pool, where the new sequence would look for it.
+        self.drop({old for old in earlier if old.key == new.key}.difference(self._rescued.values()))
 
-    def can_rescue(self, tasks: Iterable[Task]) -> bool:
-        """Whether there is room for copies of these, beside those that there are."""
-        waiting = {*tasks, *(task for job in self.jobs for task in job.tasks if task.copy)}
-        state = max((task.n_bytes for task in waiting if task.kind == STATE), default=0)
-        return sum(task.n_bytes for task in waiting) - state <= RESCUE_BYTES
+    def add_prompt(self, of: Released) -> None:
+        """A search for a prompt alone may find other files than one for its whole sequence."""
+        hashes = of.hashes.up_to(of.landmarks.prompt_end - 1)
+        stored = self._pool.index.stored(of.key, hashes.text)
+        new = self._add(hashes, stored, self._plan(stored, {hashes.n_tokens: Role.NEEDED}, 0))
+        new.delay, new.hurried = 0, of.hurried
 
-    def _needs(self, job: Released, block: int) -> Task | None:
-        task = job.task_of.get(block)
-        if task in job.tasks and self._pool.blocks.priority[block] >= Priority.NEEDED:
-            return task
+    def add_spare(self, hashes: BlockHashes, stored: Stored) -> None:
+        """All that memory has along these tokens, whatever it is good for."""
+        roles = dict.fromkeys(range(n_blocks(stored.n_matched)), Role.SPARE)
+        rows = [
+            w for kind in range(len(stored.retentions)) for w in self._rows(stored, kind, roles)
+        ]
+        found = checkpoints_on(stored.line, stored.text, stored.n_matched)
+        new = self._add(hashes, stored, rows + [_state(*pair, Role.SPARE) for pair in found])
+        new.hurried = new.spare = True
+
+    def _add(self, hashes: BlockHashes, stored: Stored, planned: list[Write]) -> Released:
+        self.released.append(
+            new := Released(hashes, stored, planned, self._pool.arenas.errors.count)
+        )
+        return new
+
+    def _plan(self, stored: Stored, wanted: dict[int, Role], settled: int) -> list[Write]:
+        """What memory would give the prompts that go on from these offsets."""
+        ranked = sorted(wanted.items(), key=lambda pair: pair[1])
+        hits = [(stored.longest(n)[0], role) for n, role in ranked if 0 < n <= stored.n_matched]
+        planned: list[Write] = []
+        for kind, retention in enumerate(stored.retentions):
+            roles: dict[int, Role] = {}
+            for offset, role in hits if retention.bounded else [(stored.n_matched, Role.NEEDED)]:
+                kept, recent = stored.window(kind, offset)
+                roles |= dict.fromkeys([*kept, *recent], role)
+            planned += self._rows(stored, kind, roles, 0 if retention.bounded else settled)
+        for offset, role in dict(hits).items() if stored.recurrent else ():
+            if found := stored.checkpoint(offset):
+                planned.append(_state(*found, role))
+        return planned
+
+    def _rows(
+        self, stored: Stored, kind: int, roles: dict[int, Role], settled: int = 0
+    ) -> list[Write]:
+        """Files for those of the numbered blocks that memory has."""
+        most, size, writes = SPAN, copies.token_bytes(self._layout, kind), list[Write]()
+        while most > BLOCK_TOKENS and most * size > FILE_BYTES:
+            most //= 2
+        for number, role in sorted(roles.items()):
+            first, (reach, node) = number * BLOCK_TOKENS, stored.source(kind, number)
+            if node is None:
+                continue
+            if not (
+                first % most and writes and (writes[-1].stop, writes[-1].role) == (first, role)
+            ):
+                writes.append(Write(kind, first, first, role, first < settled, []))
+            writes[-1].blocks.append((node, node.blocks[kind]))
+            writes[-1].stop = reach
+        return writes
+
+    def n_bytes(self, write: Write) -> int:
+        if write.checkpoint:
+            return copies.state_bytes(write.checkpoint.arrays)
+        return (write.stop - write.first) * copies.token_bytes(self._layout, write.kind)
+
+    def _going_on(self) -> set[Ending | None]:
+        """The endings of the conversations whose next turn is running."""
+        rows = (row for key, rows in self._pool.stores.items() if key() for row in rows)
+        return {row.landmarks.follows for row in rows} - {None}
+
+    def next_work(self) -> tuple[Released, Write | None] | None:
+        """With None for a sequence to compare with the disk. Copies go first: they take memory."""
+        for write, released in self._rescued.items():
+            return released, None if released.used is None else write
+        for released in self.released:
+            if released.used is None or not released.owed:
+                return released, None
+        now, going_on = time.monotonic(), self._going_on()
+        for released in chain(filter(attrgetter("hurried"), self.released), self.released):
+            idle = now >= released.at + released.delay and released.ending not in going_on
+            for write in released.owed:
+                if write.urgent or idle or released.hurried:
+                    return released, write
         return None
 
-    def goes_on(self, job: Released) -> bool:
-        rows = (row for key, rows in self._pool.stores.items() if key() for row in rows)
-        return job.sequel is not None and any(row.landmarks == job.sequel for row in rows)
+    def keep_only(self, released: Released, writes: Iterable[Write]) -> None:
+        released.owed = dict.fromkeys(writes)
+        self._rescued = {w: r for w, r in self._rescued.items() if w in r.owed}
 
-    def next_task(self) -> tuple[Released, Task] | None:
-        """Copies first, since they take memory. Then what is hurried, then what is due."""
-        now, choices = time.monotonic(), []
-        for job in self.jobs:
-            if not job.due and now >= job.idle_at:
-                job.due, job.idle_at = not self.goes_on(job), now + IDLE_SECONDS
-            if job.used is None:
-                continue
-            if task := next((t for t in job.tasks if t.copy), None):
-                return job, task
-            if task := next((t for t in job.tasks if t.urgent or job.due or job.hurried), None):
-                choices.append((job, task))
-        return max(choices, key=lambda choice: choice[0].hurried, default=None)
+    def drop(self, some: Iterable[Released], lost: bool = False) -> None:
+        some = set(some).intersection(self.released)
+        self.n_lost += lost * sum(bool(released.owed) for released in some)
+        self.released = [released for released in self.released if released not in some]
+        self._rescued = {w: r for w, r in self._rescued.items() if r not in some}
 
-    def finish(self, job: Released) -> None:
-        self.jobs = [other for other in self.jobs if other is not job]
+    def _needing(self, blocks: set[int]) -> Iterator[tuple[Released, Write]]:
+        """The files that would be lost with these blocks, though a next turn needs them."""
+        priority, saved = self._pool.blocks.priority, self._pool.index.saved
+        needed = {b for b in blocks if priority.item(b) >= Priority.NEEDED and b not in saved}
+        for released in self.released if needed else ():
+            for write in {released.write_of[b] for b in released.write_of.keys() & needed}:
+                if write in released.owed and not write.copy:
+                    yield released, write
 
-    def forget(self, namespaces: list[Hashable] | None) -> None:
-        self.jobs = [j for j in self.jobs if namespaces is not None and j.key[1] not in namespaces]
+    def hurry(self, blocks: set[int], going_on: Ending | None = None) -> list[Released]:
+        """The sequences that would lose something with these blocks."""
+        found = {released: None for released, _ in self._needing(blocks)}
+        spared = self._going_on().union(filter(None, [going_on])) if found else ()
+        hurried = [released for released in found if released.ending not in spared]
+        for released in hurried:
+            released.hurried = True
+        return hurried
 
-    def _blocks(self, job: Released, task: Task, first: int) -> list[int] | None:
-        line, holds = job.line, self._pool.index.holds
-        if task.kind == STATE:
-            nodes = line[task.stop // BLOCK_TOKENS :][:1]
-            found = nodes and nodes[0].checkpoints.get(tail(job.hashes.text, task.stop))
-            blocks = [found.block] if found and found.arrays == task.arrays else [NONE]
-        else:
-            nodes = line[1 + first // BLOCK_TOKENS : 1 + n_blocks(task.stop)]
-            blocks = [node.blocks[task.kind] for node in nodes]
-            if len(nodes) < n_blocks(task.stop - first):
-                return None
-        return blocks if nodes and all(map(holds, nodes, blocks)) else None
-
-    def copy(self, job: Released, task: Task, first: int) -> Copy | None:
-        """From `first` on. None if the pool no longer has it all."""
-        if (blocks := self._blocks(job, task, first)) is None:
-            # A longer sequence may have replaced the last node.
-            line, matched = self._pool.index.line(job.key, job.hashes.text)
-            whole = matched == job.hashes.n_tokens
-            job.line = line if whole else line[: 1 + matched // BLOCK_TOKENS]
-            if (blocks := self._blocks(job, task, first)) is None:
-                return None
-        arenas, copy = self._pool.arenas, None
-        try:
-            if task.kind == STATE:
-                copy = copies.state_out(arenas, blocks[0], task.arrays)
-            else:
-                copy = copies.rows_out(arenas, task.kind, blocks, task.stop - first)
-        finally:  # No other thread could evaluate these launches.
-            arenas.submit([allocation.ticket for allocation, _ in copy.parts] if copy else ())
-        return copy
+    def can_rescue(self, writes: Iterable[Write]) -> bool:
+        """Whether there is room for copies of these, beside those that there are."""
+        waiting = {*writes, *self._rescued}
+        state = max((self.n_bytes(write) for write in waiting if write.checkpoint), default=0)
+        return sum(map(self.n_bytes, waiting)) - state <= RESCUE_BYTES
 
     def rescue(self, block: int) -> bool:
-        """Copy out what is about to be evicted, if it fits. Returns whether any job needed it."""
-        needed = False
-        for job in self.jobs:
-            if (task := self._needs(job, block)) and not task.copy and not self.goes_on(job):
-                needed = job.hurried = True
-                if self.can_rescue([task]):
-                    task.copy = self.copy(job, task, task.first)
-        return needed
+        """Copy out what is about to be evicted, if it fits. Returns whether anything needed it."""
+        hurried = self.hurry({block})
+        for released in hurried:
+            write = released.write_of[block]
+            if not self.can_rescue([write]):
+                self.n_lost += 1
+            elif copy := self.copy(released, write):
+                self._pool.arenas.errors.confirm()  # The writer cannot wait for this thread.
+                write.copy, self._rescued[write] = copy, released
+        return bool(hurried)
+
+    def copy(self, released: Released, write: Write) -> Copy | None:
+        """As much of a file's start as the pool still has, which the write is cut down to."""
+        index, arenas = self._pool.index, self._pool.arenas
+        if state := write.checkpoint:
+            node = write.blocks[0][0]
+            held = state in node.checkpoints.values() and index.holds(node, state.block)
+            return copies.state_out(arenas, state.block, state.arrays) if held else None
+        if not all(index.holds(*pair) for pair in write.blocks):
+            # A longer sequence may have replaced the last node.
+            numbers = range(write.first // BLOCK_TOKENS, n_blocks(write.stop))
+            stored = index.stored(released.key, released.hashes.up_to(write.stop).text)
+            left = self._rows(stored, write.kind, dict.fromkeys(numbers, write.role))
+            if not left or left[0].first != write.first:
+                return None
+            write.blocks, write.stop = left[0].blocks, left[0].stop
+        blocks = [block for _, block in write.blocks]
+        return copies.rows_out(arenas, write.kind, blocks, write.stop - write.first)
+
+
+def _state(node: Node, checkpoint: Checkpoint, role: Role) -> Write:
+    offset = checkpoint.offset
+    return Write(STATE, offset, offset, role, False, [(node, checkpoint.block)], checkpoint)

@@ -17,7 +17,7 @@ from ..spec.layout import Layout
 from ..spec.retention import BLOCK_TOKENS
 from ..storage.arenas import Arenas, packed_bytes
 from ..storage.rows import ArraySpecs
-from ..targets.base import Allocation, Target
+from ..targets.base import Allocation
 from ..targets.plan import Run
 
 _DTYPES = {dtype_name(x): x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
@@ -38,19 +38,18 @@ class Copy(NamedTuple):
     """Each with the number of its bytes that count."""
     record_format: Records
 
-    @property
-    def n_bytes(self) -> int:
-        return sum(size for _, size in self.parts)
+    def finished(self, arenas: Arenas) -> list[memoryview]:
+        with arenas.errors.watching():
+            arrays = [arenas.target.surrender(a, self.record_format) for a, _ in self.parts]
+            flat: list[Any] = [array.reshape(-1).view(mx.uint8) for array in arrays]
+            mx.eval(flat)
+        arenas.errors.confirm()
+        return [memoryview(x)[:size] for x, (_, size) in zip(flat, self.parts, strict=True)]
 
-    def finished(self, target: Target) -> list[mx.array]:
-        mx.eval([allocation.ticket for allocation, _ in self.parts])
-        arrays = [target.surrender(a, self.record_format) for a, _ in self.parts]
-        flat = [array.reshape(-1).view(mx.uint8) for array in arrays]
-        mx.eval(flat)
-        return flat
 
-    def views(self, arrays: Sequence[Any]) -> list[memoryview]:
-        return [memoryview(x)[:size] for x, (_, size) in zip(arrays, self.parts, strict=True)]
+def _started(arenas: Arenas, parts: list[tuple[Allocation, int]], record_format: Records) -> Copy:
+    arenas.submit([allocation.ticket for allocation, _ in parts])  # Nobody else could.
+    return Copy(parts, record_format)
 
 
 def token_bytes(layout: Layout, kind: int) -> int:
@@ -102,14 +101,14 @@ def rows_out(arenas: Arenas, kind: int, blocks: Sequence[int], n_tokens: int) ->
         packed = target.allocate(spec.heads, n_tokens, spec.format)
         target.transfer(arena, packed, moves, spec.heads, spec.format)
         parts.append((packed, n_tokens * spec.token_bytes))
-    return Copy(parts, spec.format)
+    return _started(arenas, parts, spec.format)
 
 
 def state_out(arenas: Arenas, block: int, specs: ArraySpecs) -> Copy:
     shares, n_bytes = arenas.copy_out(block), state_bytes(specs)
     each = len(arenas.blocks.pages_of(block)) * arenas.geometry.arena_page_bytes
     sizes = [min(each, max(n_bytes - i * each, 0)) for i in range(len(shares))]
-    return Copy(list(zip(shares, sizes, strict=True)), arenas.page_format)
+    return _started(arenas, list(zip(shares, sizes, strict=True)), arenas.page_format)
 
 
 def rows_in(

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ..errors import CacheFileError
 from ..spec.formats import dtype_name
 from ..spec.layout import Layout
-from ..storage.tree import WIDTH
+from ..spec.origin import is_plain
+from ..storage.tree import WIDTH, Key
 
 VERSION = 1
 SPAN = 256
@@ -40,15 +41,6 @@ def namespace_label(namespace: Hashable) -> str:
     return _digest(json.dumps(namespace).encode()).hex()
 
 
-def describe(layout: Layout, recurrent: bool) -> list[Any]:
-    """All of a layout that decides what rows hold. `rollback` does not."""
-    layers = [
-        [s.heads, s.format.key_dim, s.format.value_dim, s.retention.window, s.retention.keep]
-        for s in layout.layers
-    ]
-    return [dtype_name(layout.dtype), layout.key_bits, layout.value_bits, recurrent, layers]
-
-
 class Label(NamedTuple):
     """The rows of one kind of layer for `tokens[first:]`, or the checkpoint after `tokens`."""
 
@@ -68,10 +60,14 @@ class Label(NamedTuple):
 class BlockHashes:
     """A sequence of tokens, and the digest that each of its spans hangs on."""
 
-    def __init__(self, layout: list[Any], weights: str, namespace: Hashable, text: bytes) -> None:
-        self.text, self.n_tokens = text, len(text) // WIDTH
-        self.model, self.namespace = model_label(weights), namespace_label(namespace)
-        self._parents = [_digest(json.dumps([VERSION, weights, namespace, layout]).encode())]
+    def __init__(self, model: str, namespace: str, text: bytes, parents: list[bytes]) -> None:
+        self.model, self.namespace, self.text, self._parents = model, namespace, text, parents
+        self.n_tokens = len(text) // WIDTH
+        self.n_spans = -(-self.n_tokens // SPAN)
+
+    def up_to(self, offset: int) -> "BlockHashes":
+        text, parents = self.text[: offset * WIDTH], self._parents[: offset // SPAN + 1]
+        return BlockHashes(self.model, self.namespace, text, parents)
 
     def tokens(self, span: int) -> bytes:
         return self.text[span * SPAN * WIDTH : (span + 1) * SPAN * WIDTH]
@@ -87,6 +83,32 @@ class BlockHashes:
         tokens = self.text[start * WIDTH : stop * WIDTH]
         place = self.parent(span), start, kind, first - start
         return Label(self.model, self.namespace, *place, tokens, arrays)
+
+
+class Hasher:
+    def __init__(self, layout: Layout, recurrent: bool) -> None:
+        layers = [
+            [s.heads, s.format.key_dim, s.format.value_dim, s.retention.window, s.retention.keep]
+            for s in layout.layers
+        ]
+        self._layout = [
+            dtype_name(layout.dtype),
+            layout.key_bits,
+            layout.value_bits,
+            recurrent,
+            layers,
+        ]
+        """All that decides what rows hold. `rollback` does not."""
+        self.models: set[str] = set()
+
+    def hashes(self, key: Key, text: bytes) -> BlockHashes | None:
+        """None if the weights or the namespace would mean nothing to another process."""
+        weights, namespace = key
+        if weights is None or not is_plain(namespace):
+            return None
+        self.models.add(model := model_label(weights))
+        root = _digest(json.dumps([VERSION, weights, namespace, self._layout]).encode())
+        return BlockHashes(model, namespace_label(namespace), text, [root])
 
 
 class Head(NamedTuple):

@@ -4,13 +4,16 @@ A file is counted before it is written and deleted before it is uncounted, so a 
 the count too high. It is found only once it is whole, and its writer locks it until then.
 """
 
+import ctypes
 import fcntl
 import logging
 import math
 import os
+import plistlib
 import re
 import shutil
 import sqlite3
+import sys
 import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,8 +21,8 @@ from itertools import islice
 
 from ..errors import CacheFileError
 from . import file_format
-from .file_format import Head
-from .index import Index, Role
+from .file_format import Head, Label
+from .index import Index, Role, is_full
 
 log = logging.getLogger("kvcache.disk")
 
@@ -28,7 +31,7 @@ LEAST_BYTES = 2**17
 _OWN_FOLDER = f"kvcache-v{file_format.VERSION}"
 _NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 _DISK_BLOCK = 4096
-_LEFT_FREE = 10**9  # or a twentieth of a small disk
+_LEFT_FREE = 10**10  # for swap, or a tenth of a small disk
 _PER_TRANSACTION = 200
 
 
@@ -40,6 +43,12 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def _modified(path: str) -> float:
+    with suppress(OSError):
+        return os.stat(path).st_mtime
+    return 0
+
+
 def _is_being_written(path: str) -> bool:
     with suppress(FileNotFoundError), file_format.opened(path) as file:
         try:
@@ -47,6 +56,16 @@ def _is_being_written(path: str) -> bool:
         except BlockingIOError:
             return True
     return False
+
+
+def _keep_out_of_backups(path: str) -> None:
+    """What `tmutil addexclusion` does. Python's os.setxattr() is for Linux only."""
+    if sys.platform == "darwin":
+        name = b"com.apple.metadata:com_apple_backup_excludeItem"
+        value = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY)
+        ctypes.CDLL(None).setxattr(
+            os.fsencode(path), name, value, ctypes.c_size_t(len(value)), 0, 0
+        )
 
 
 class Folder:
@@ -121,10 +140,11 @@ class Folder:
         """Take in the files that the index lacks, and drop what killed writers left."""
         with index.changing():
             index.now()  # A folder that cannot be written fails here, before it is listed.
-            if self._budget is not None:
+            if self._budget is not None and not (self._tidied and index.budget()):
                 index.set_budget(self._budget)
         with suppress(OSError):  # A copy may have lost its mode, and some file systems have none.
             os.chmod(self.path, 0o700)
+        _keep_out_of_backups(self.path)
         present, known = set(filter(_NAME.fullmatch, os.listdir(self.path))), index.names()
 
         def drop_if_dead(name: str) -> None:
@@ -138,12 +158,13 @@ class Folder:
             log.warning(
                 "Reading the headers of %d files that %s lacks.", len(unknown), self._index_path
             )
-        self._in_turns(index, unknown, lambda name: self._adopt(index, name))
+        oldest_first = sorted(unknown, key=lambda name: _modified(self.file(name)))
+        self._in_turns(index, oldest_first, lambda name: self._adopt(index, name))
         with index.changing():
             index.recount()
             if index.budget() is None and (size := index.size()) > DEFAULT_BYTES * 0.99:
                 index.set_budget(size + size // 100 + LEAST_BYTES)  # It was lost with an index.
-            self._make_room(index, 0, math.inf)
+            self._make_room(index, 0, Role.NEEDED, math.inf)
 
     def _adopt(self, index: Index, name: str) -> None:
         path = self.file(name)
@@ -154,13 +175,20 @@ class Folder:
                 raise CacheFileError("its writer was killed before it began")
             head = file_format.read_head(path)
             index.reserve(name, head, _on_disk(status.st_size), Role.NEEDED, status.st_mtime)
-            if index.publish(name, head.label.parent):
+            if self._publish(index, name, head):
                 return
         except FileNotFoundError:
             return
         except (CacheFileError, OSError) as error:
             log.warning("Cannot use %s: %s.", path, error)
         self._remove(index, name)
+
+    def _publish(self, index: Index, name: str, head: Head) -> int | None:
+        """In place of any file with the same tokens. Returns what Index.publish() does."""
+        if twin := index.twin(head):
+            index.renew([(name, twin[1])], twin[2])
+            self._remove(index, twin[0])
+        return index.publish(name, head.label.parent)
 
     def _remove(self, index: Index, name: str) -> bool:
         path, ours = self.file(name), False
@@ -172,17 +200,18 @@ class Folder:
         return index.remove(name)
 
     def budget(self, index: Index) -> int:
-        return index.budget() or self._budget or DEFAULT_BYTES
+        self._budget = index.budget() or self._budget  # For a new index, if this one is deleted.
+        return self._budget or DEFAULT_BYTES
 
-    def _make_room(self, index: Index, size: int, used: float) -> bool:
+    def _make_room(self, index: Index, size: int, role: Role, used: float) -> bool:
         budget, disk = self.budget(index), shutil.disk_usage(self.path)
         budget -= 2**16 + budget // 1000  # for the index's journal
-        to_spare = max(disk.free - min(_LEFT_FREE, disk.total // 20), 0)
+        to_spare = max(disk.free - min(_LEFT_FREE, disk.total // 10), 0)
         most = min(budget, index.size() + to_spare) - size
         if size and most < 0:
             return False
         while index.size() > most:
-            if (name := index.least_useful(used)) is None:
+            if (name := index.least_useful(role, used)) is None:
                 return False
             if not self._remove(index, name):
                 raise sqlite3.DatabaseError("the index contradicts itself")
@@ -200,23 +229,47 @@ class Folder:
                 index.remove(name)
             raise
 
-    def put(self, head: Head, parts: Sequence[memoryview], use: Role, used: float) -> int | None:
-        """Returns the bytes written, or None if all that could make room was `used` later."""
+    def put(
+        self, head: Head, parts: Sequence[memoryview], role: Role, used: float
+    ) -> tuple[int, int] | None:
+        """Returns the file's size and serial number, or None if nothing gives way to it."""
         index, name, start = self.index(), f"{uuid.uuid4().hex}.safetensors", head.encode()
         size = len(start) + head.n_bytes
         with self._draft(index, name), ExitStack() as stack:
             with index.changing():
-                if not self._make_room(index, _on_disk(size), used):
+                if not self._make_room(index, _on_disk(size), role, used):
                     return None
-                index.reserve(name, head, _on_disk(size), use, used)
+                index.reserve(name, head, _on_disk(size), role, used)
                 file = stack.enter_context(open(self.file(name), "xb", opener=_private))
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.writelines([start, *parts])
             file.flush()
             with index.changing():
-                if not index.publish(name, head.label.parent):
-                    self._remove(index, name)
-        return size
+                if (serial := self._publish(index, name, head)) is None:
+                    raise FileNotFoundError("another process cleared the folder")
+        return size, serial
+
+    def delete(self, models: Collection[str], namespace: str | None) -> None:
+        """The files of these models, in one namespace or in all."""
+        for model in models:
+            try:
+                self.remove(self.index().names(model, namespace))
+            except (OSError, sqlite3.Error) as error:
+                if not is_full(error):
+                    raise
+                self.unlink(lambda x: x.model in models and namespace in (None, x.namespace))
+                self.remove(self.index().names(model, namespace))
+
+    def unlink(self, doomed: Callable[[Label], bool]) -> int:
+        """Delete files by their headers, since on a full disk the index cannot change."""
+        n_bytes = 0
+        for path in map(self.file, filter(_NAME.fullmatch, os.listdir(self.path))):
+            with suppress(CacheFileError, OSError):
+                if doomed((head := file_format.read_head(path)).label):
+                    os.unlink(path)
+                    n_bytes += head.n_bytes
+            self.on_progress()
+        return n_bytes
 
     def remove(self, names: Collection[str]) -> None:
         index = self.index()

@@ -4,6 +4,7 @@ It is only a guide. Every file is verified against the tokens themselves when it
 index can be built again from the files' headers.
 """
 
+import errno
 import os
 import sqlite3
 import time
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .file_format import Head
+from .file_format import SPAN, STATE, BlockHashes, Head
 
 _VERSION = 1
 _SCHEMA = f"""
@@ -35,13 +36,33 @@ CREATE TRIGGER IF NOT EXISTS removed AFTER DELETE ON files
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
-_NEAREST = """
-SELECT name, sketch, n_bytes FROM files WHERE parent = ? AND kind = ? AND first = ? AND sketch {} ?
-ORDER BY sketch {} LIMIT 1
-"""
-_AFTER, _BEFORE = _NEAREST.format(">=", "ASC"), _NEAREST.format("<", "DESC")
-_NEXT_FIRST = "SELECT min(first) FROM files WHERE parent = ? AND kind = ? AND first > ?"
 _SKETCH_WIDTH = 3
+# For each span and each offset at which its files begin: the two that share most of the tokens,
+# which in sorted order are next to where those would go, and any that are whole blocks of them.
+# It gives one row, since Python lets other threads run, for up to 5 ms, at each.
+_ENTRIES = f"""
+WITH RECURSIVE
+spans(n) AS (VALUES (0) UNION ALL SELECT n + 1 FROM spans WHERE n + 1 < :n_spans),
+widths(width) AS (VALUES {", ".join(f"({n * _SKETCH_WIDTH})" for n in range(16, SPAN, 16))}),
+places(n, own, at, tokens) AS (
+    SELECT n, CAST(substr(:parents, 32 * n + 1, 32) AS TEXT), -1,
+        substr(:sketch, {SPAN * _SKETCH_WIDTH} * n + 1, {SPAN * _SKETCH_WIDTH}) FROM spans
+    UNION ALL
+    SELECT n, own, (SELECT min(first) FROM files WHERE parent = own AND kind = :kind
+        AND first > at), tokens FROM places WHERE at IS NOT NULL),
+starts AS (SELECT * FROM places WHERE at >= 0),
+found(n, serial) AS (
+    SELECT n, (SELECT rowid FROM files WHERE parent = own AND kind = :kind AND first = at
+        AND sketch >= tokens ORDER BY sketch ASC LIMIT 1) FROM starts
+    UNION
+    SELECT n, (SELECT rowid FROM files WHERE parent = own AND kind = :kind AND first = at
+        AND sketch < tokens ORDER BY sketch DESC LIMIT 1) FROM starts
+    UNION
+    SELECT n, (SELECT rowid FROM files WHERE parent = own AND kind = :kind AND first = at
+        AND sketch = substr(tokens, 1, width)) FROM starts, widths WHERE :kind != {STATE})
+SELECT group_concat(printf('%d %d %d %d %s %s', n, serial, first, n_bytes, name, hex(sketch)))
+FROM found CROSS JOIN files ON files.rowid = serial
+"""
 _PASSING = {
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
     *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM, sqlite3.SQLITE_NOMEM),
@@ -50,19 +71,22 @@ _PASSING = {
 
 class Role(IntEnum):
     SPARE = 0
-    """State that a later turn has outdated. It serves only an edit, and goes first."""
+    """What serves only an edit, such as state that a later turn has outdated. It goes first."""
     NEEDED = 1
     BRANCH = 2
     """State where conversations part, which no single one of them outdates."""
 
 
 class Entry(NamedTuple):
-    """A file, as it compares with some tokens. Offsets count from the start of its span."""
+    """A file, as it compares with a sequence. Of two with the same tokens, the newer one counts."""
 
     name: str
+    serial: int
+    kind: int
     first: int
     stop: int
     shared: int
+    """The offset up to which it has the sequence's tokens."""
     n_bytes: int
 
 
@@ -70,6 +94,13 @@ def is_damage(error: BaseException) -> bool:
     """Whether the fault lies in the database, rather than in the disk or another process."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     return isinstance(error, sqlite3.DatabaseError) and code not in _PASSING
+
+
+def is_full(error: BaseException) -> bool:
+    """SQLite gives the last two if it cannot make its journal, or cannot write it."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    codes = sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR
+    return code in codes or getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _sketch(tokens: bytes) -> bytes:
@@ -118,28 +149,24 @@ class Index:
         return rows[0][0] if rows else None
 
     @contextmanager
-    def _transaction(self, kind: str) -> Iterator[None]:
-        self._db.execute(f"BEGIN {kind}")
+    def changing(self) -> Iterator[None]:
+        self._db.execute("BEGIN IMMEDIATE")
         with self._db:
             yield
 
-    def reading(self) -> Any:
-        return self._transaction("DEFERRED")
-
-    def changing(self) -> Any:
-        return self._transaction("IMMEDIATE")
-
-    def entries(self, parent: str, kind: int, tokens: bytes) -> list[Entry]:
-        """For each offset at which files of a span begin, those that share most of `tokens`.
-
-        In sorted order they are next to where the tokens would go, however many others there are.
-        """
-        sketch, found, first = _sketch(tokens), [], -1
-        while (first := self._value(_NEXT_FIRST, parent, kind, first)) is not None:
-            for query in _AFTER, _BEFORE:
-                for name, own, size in self._db.execute(query, (parent, kind, first, sketch)):
-                    stop = len(own) // _SKETCH_WIDTH
-                    found.append(Entry(name, first, stop, _shared(own, sketch), size))
+    def entries(self, hashes: BlockHashes, kind: int, start: int = 0, stop: int = 0) -> list[Entry]:
+        """A few files for each span between two offsets, however many others there are."""
+        spans = range(start // SPAN, -(-stop // SPAN) or hashes.n_spans)
+        sketch, size = _sketch(b"".join(map(hashes.tokens, spans))), SPAN * _SKETCH_WIDTH
+        parents, found = "".join(map(hashes.parent, spans)).encode(), []
+        values = {"n_spans": len(spans), "parents": parents, "sketch": sketch, "kind": kind}
+        (rows,) = self._db.execute(_ENTRIES, values).fetchall()[0]
+        for row in rows.split(",") if rows else ():
+            *numbers, name, digits = row.split(" ")
+            (n, serial, first, n_bytes), own = map(int, numbers), bytes.fromhex(digits)
+            at, shared = spans[n] * SPAN, _shared(own, sketch[n * size : (n + 1) * size])
+            offsets = at + first, at + len(own) // _SKETCH_WIDTH, at + shared
+            found.append(Entry(name, serial, kind, *offsets, n_bytes))
         return found
 
     def size(self) -> int:
@@ -173,10 +200,21 @@ class Index:
             (*row, label.kind, label.first, head.n_bytes, _sketch(label.tokens)),
         )
 
-    def publish(self, name: str, parent: str) -> bool:
-        """Fails if the reservation is gone, or another file has the same tokens."""
-        query = "UPDATE OR IGNORE files SET parent = ? WHERE name = ?"
-        return self._db.execute(query, (parent, name)).rowcount == 1
+    def twin(self, head: Head) -> tuple[str, Role, float] | None:
+        """The name, role and last use of the file that has the same tokens."""
+        query = (
+            "SELECT name, use, used FROM files WHERE (parent, kind, first, sketch) = (?, ?, ?, ?)"
+        )
+        label = head.label
+        rows = self._db.execute(
+            query, (label.parent, label.kind, label.first, _sketch(label.tokens))
+        )
+        return next(iter(rows.fetchall()), None)
+
+    def publish(self, name: str, parent: str) -> int | None:
+        """Returns the file's serial number, or None if its reservation is gone."""
+        self._db.execute("UPDATE files SET parent = ? WHERE name = ?", (parent, name))
+        return self._value("SELECT rowid FROM files WHERE name = ?", name)
 
     def renew(self, uses: Iterable[tuple[str, Role]], used: float) -> None:
         self._db.executemany(
@@ -188,11 +226,11 @@ class Index:
         query = f"UPDATE files SET use = {Role.SPARE} WHERE use = {Role.NEEDED} AND name = ?"
         self._db.executemany(query, [(name,) for name in names])
 
-    def least_useful(self, before: float) -> str | None:
-        """Spare state, then the oldest, and of one sequence the end. Nothing needed since."""
+    def least_useful(self, role: Role, before: float) -> str | None:
+        """What gives way to a file: spare ones, then the oldest, and of one sequence the end."""
         query = "SELECT name, use, used FROM files ORDER BY use > 0, used, -start LIMIT 1"
         for name, use, used in self._db.execute(query).fetchall():
-            return name if use == Role.SPARE or used < before else None
+            return name if (use > Role.SPARE, used) < (role > Role.SPARE, before) else None
         return None
 
     def remove(self, name: str) -> bool:

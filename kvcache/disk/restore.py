@@ -6,36 +6,39 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import mlx.core as mx
 import numpy as np
 
-from ..errors import CacheFileError, DeviceMemoryError
+from ..errors import CacheFileError
 from ..spec.retention import BLOCK_TOKENS, n_blocks
-from ..storage import eviction
+from ..storage import eviction, finite
 from ..storage.block_pool import BlockPool
 from ..storage.blocks import BYTES, NONE, real
 from ..storage.rows import Checkpoint, Landmarks
-from ..storage.tree import WIDTH, Key
+from ..storage.tree import WIDTH, Key, Node
 from . import copies, file_format
-from .file_format import SEGMENT_BYTES, SPAN, STATE, Head
+from .file_format import SEGMENT_BYTES, SPAN, STATE, BlockHashes, Head
 from .folder import Folder, log
+from .index import Entry
 from .progress import ProgressBar
-from .search import FileRead, Held, Survey
-from .threads import Readers
+from .search import Files, Survey
+from .threads import Threads
 
 T = TypeVar("T")
 GRACE = 3.0
 """Seconds that reading may fall behind LEAST_SPEED."""
 LEAST_SPEED = 25e6
 """Bytes a second. Below this a Mac computes the rows about as quickly."""
+_LEAST_SECONDS = 0.25  # for a file. Beside a busy thread, each system call waits for Python's lock.
 _FILES_AHEAD = 3  # One more is on its way to the pool.
 
 
 @dataclass
 class _Reading:
-    read: FileRead
+    entry: Entry
     path: str
     buffer: mx.array
     head: "Future[Head]"
@@ -45,100 +48,101 @@ class _Reading:
 
 
 class Restoration:
-    """One attempt to bring a sequence's prefix into a pool. Its blocks count while it lives."""
+    """One attempt to bring a prefix into a pool. It holds it until it is closed or dropped.
 
-    def __init__(
-        self, pool: BlockPool, key: Key, survey: Survey, change: Callable[..., Any]
-    ) -> None:
-        self._pool, self._key, self._survey, self._change = pool, key, survey, change
-        self._origin = pool.origin(key[1])
+    It takes the pool's lock for one file at a time.
+    """
+
+    def __init__(self, pool: BlockPool, key: Key) -> None:
+        self._pool, self._key, self._origin = pool, key, pool.origin(key[1])
         self._row, self._state = pool.empty_row(), pool.empty_row()
-        self._offset, self._reads = 0, list[FileRead]()
+        with pool.lock:
+            self._registration = pool.register(self, [self._row, self._state])
         self._checkpoint: Checkpoint | None = None
-        self._n_verified = 0
-        self.unusable: str | None = None
-        """The name of a file that ended the attempt."""
+        self._serials: dict[int, int] = {}
+        self.offset = 0
+        self.unread: dict[Entry, list[int]] = {}
+        """The files to read, each with the blocks to take from it."""
 
-    def plan(self, held: Held, offset: int, stop: int) -> bool:
-        """Hold what memory has and allocate the rest, if the sequence could then reach `stop`."""
-        pool, blocks, survey = self._pool, self._pool.blocks, self._survey
-        reads, n_state = survey.reads(held, offset), 0
+    def plan(self, hashes: BlockHashes, files: Files, stop: int) -> bool:
+        """Hold what memory has of the longest hit, if the sequence could then reach `stop`."""
+        pool, blocks = self._pool, self._pool.blocks
+        self._hashes, survey = hashes, Survey(pool.index.stored(self._key, hashes.text), files)
+        self.offset = offset = survey.found().n_tokens
+        reads = survey.reads(offset)
         columns = [np.full(n_blocks(offset), NONE, np.int64) for _ in self._row.tables]
         for kind, column in enumerate(columns):
-            numbers = [n for n in survey.numbers(held, kind, offset) if n < len(held.blocks)]
-            column[numbers] = [held.blocks[number][kind] for number in numbers]
-        rows = [read for read in reads if read.kind != STATE]
-        for read in rows:
-            columns[read.kind][read.numbers] = NONE
-        self._checkpoint = next((c for c in held.checkpoints if c.offset == offset), None)
-        state = np.array([self._checkpoint.block] if self._checkpoint else [], np.int64)
-        if len(rows) < len(reads):
-            n_state = max(-(-reads[-1].entry.n_bytes // pool.arenas.geometry.page_bytes), 1)
-
-        sizes = pool.arenas.geometry.block_pages
-        n_new = n_state + sum(len(read.numbers) * sizes[read.kind] for read in rows)
-        n_held = sum(blocks.pages_to_refer(real(column)) for column in (*columns, state))
+            for numbers in survey.window(kind, offset):
+                column[numbers.start : numbers.stop] = survey.blocks(kind, numbers)
+        n_new = 0
+        for entry, taken in reads.items():
+            n_new += max(len(taken), 1) * self._n_pages(entry)
+            columns[entry.kind][taken] = NONE
+        if survey.recurrent and (found := survey.checkpoint(offset)) and found[1].offset == offset:
+            self._checkpoint = found[1]
+        columns.append(np.array([c.block for c in [self._checkpoint] if c], np.int64))
+        n_held = sum(blocks.pages_to_refer(real(column)) for column in columns)
         later = self._row.pages_to_reach(offset, stop)
-        if n_held + n_new + max(later - n_state, 0) > blocks.unpromised:
+        if not reads or n_held + n_new + later > blocks.unpromised:
             return False
-        self._registration = pool.register(self, [self._row, self._state])
-        tables = [*self._row.tables, self._state.tables[0]]
-        for table, column in zip(tables, (*columns, state), strict=True):
+        for table, column in zip((*self._row.tables, self._state.tables[0]), columns, strict=True):
             table.blocks = column
             blocks.refer(real(column))
-        try:
-            pool.arenas.make_room(n_new)
-        except DeviceMemoryError:
-            pool.unregister(self._registration)
-            return False
-        for read in rows:
-            kind = read.kind
-            tables[kind].put({n: blocks.allocate(sizes[kind], kind) for n in read.numbers})
-        if n_state:
-            tables[-1].put({0: blocks.allocate(n_state, BYTES)})
-        self._offset, self._reads = offset, reads
-        return True
+        self.unread = reads
+        return pool.spare_room(n_new)
 
-    def fill(self, folder: Folder, readers: Readers) -> None:
-        """Stops at the first file that cannot be used. Raises TimeoutError if the disk is slow."""
-        began, done = time.monotonic(), 0
-        total = sum(read.entry.n_bytes for read in self._reads)
+    def _n_pages(self, entry: Entry) -> int:
+        """Of one of a file's blocks."""
+        geometry = self._pool.arenas.geometry
+        if entry.kind == STATE:
+            return max(-(-entry.n_bytes // geometry.page_bytes), 1)
+        return geometry.block_pages[entry.kind]
+
+    def fill(self, folder: Folder, readers: Threads, cancelled: Callable[[], bool]) -> Entry | None:
+        """Returns the first file that cannot be used. Raises TimeoutError if the disk is slow."""
+        left, done = GRACE, 0
+        total = sum(entry.n_bytes for entry in self.unread)
         with (
-            closing(ProgressBar(f"Reading {self._offset:,} tokens from disk", total)) as progress,
+            closing(ProgressBar(f"Reading {self.offset:,} tokens from disk", total)) as progress,
             closing(self._readings(folder, readers)) as readings,  # type: ignore[type-var]
         ):
             for reading in readings:
-                done += reading.read.entry.n_bytes
+                entry = reading.entry
+                deadline = (
+                    time.monotonic() + left + max(entry.n_bytes / LEAST_SPEED, _LEAST_SECONDS)
+                )
                 try:
-                    head = self._verify(reading, began + GRACE + done / LEAST_SPEED)
+                    head = self._verify(reading, deadline)
                 except TimeoutError:
                     raise
                 except (CacheFileError, OSError) as error:
                     reason = getattr(error, "strerror", None) or error
-                    log.warning("Cannot reuse %s: %s.", reading.path, reason)
-                    self.unusable = reading.read.entry.name
-                    return
-                waited_until = time.monotonic()
-                self._copy_in(reading, head)
-                self._n_verified += 1
+                    gone = isinstance(error, FileNotFoundError)  # Evicted, or replaced.
+                    (log.info if gone else log.warning)(
+                        "Cannot reuse %s: %s.", reading.path, reason
+                    )
+                    return entry
+                left, done = min(deadline - time.monotonic(), GRACE), done + entry.n_bytes
+                if cancelled() or not self._pool.change(partial(self._copy_in, reading, head)):
+                    break
                 progress.reached(done)
-                began += time.monotonic() - waited_until  # That was not the disk's time.
+        return None
 
-    def _readings(self, folder: Folder, readers: Readers) -> Iterator[_Reading]:
+    def _readings(self, folder: Folder, readers: Threads) -> Iterator[_Reading]:
         """Each is started well before it is given, in the buffer of one that is done with."""
-        rows = [self._n_bytes(read) for read in self._reads if read.kind != STATE]
+        rows = [self._n_bytes(entry) for entry in self.unread if entry.kind != STATE]
         started, given = deque[_Reading](), deque[_Reading]()
         try:
-            for read in self._reads:
-                if read.kind == STATE:
-                    size = self._pool.blocks.size.item(self._state.tables[0].block(0))
-                    buffer = mx.zeros((size, self._pool.arenas.geometry.page_bytes), mx.uint8)
+            for entry in list(self.unread):
+                if entry.kind == STATE:
+                    shape = self._n_pages(entry), self._pool.arenas.geometry.page_bytes
+                    buffer = mx.zeros(shape, mx.uint8)
                 elif len(given) > 1:
                     mx.eval(given[0].tickets)
                     buffer = given.popleft().buffer
                 else:
                     buffer = mx.zeros((max(rows),), mx.uint8)
-                started.append(self._start(read, folder.file(read.entry.name), buffer, readers))
+                started.append(self._start(entry, folder.file(entry.name), buffer, readers))
                 if len(started) == _FILES_AHEAD:
                     yield started[0]
                     given.append(started.popleft())
@@ -148,83 +152,90 @@ class Restoration:
                 for future in reading.checksums:
                     future.cancel()
 
-    def _n_bytes(self, read: FileRead) -> int:
-        if read.kind == STATE:
-            return read.entry.n_bytes
-        n_tokens = read.entry.stop - read.entry.first
-        return n_tokens * copies.token_bytes(self._pool.arenas.layout, read.kind)
+    def _n_bytes(self, entry: Entry) -> int:
+        if entry.kind == STATE:
+            return entry.n_bytes
+        return (entry.stop - entry.first) * copies.token_bytes(self._pool.arenas.layout, entry.kind)
 
-    def _start(self, read: FileRead, path: str, buffer: mx.array, readers: Readers) -> _Reading:
+    def _start(self, entry: Entry, path: str, buffer: mx.array, readers: Threads) -> _Reading:
         """Reads straight into an array's memory, which on a Mac is the GPU's too."""
-        n_bytes = self._n_bytes(read)
+        n_bytes, read = self._n_bytes(entry), file_format.read_segment
         view = memoryview(buffer).cast("B")[:n_bytes]  # type: ignore[arg-type]
         head = readers.submit(file_format.read_head, path)
         checksums = [
-            readers.submit(
-                file_format.read_segment, path, n_bytes - at, view[at : at + SEGMENT_BYTES]
-            )
+            readers.submit(read, path, n_bytes - at, view[at : at + SEGMENT_BYTES])
             for at in range(0, n_bytes, SEGMENT_BYTES)
         ]
-        return _Reading(read, path, buffer, head, checksums)
+        return _Reading(entry, path, buffer, head, checksums)
 
     def _verify(self, reading: _Reading, deadline: float) -> Head:
         def result(future: "Future[T]") -> T:
             return future.result(max(deadline - time.monotonic(), 0))
 
-        (kind, span, entry, _), head = reading.read, result(reading.head)
-        label, hashes, shared = head.label, self._survey.hashes, entry.shared * WIDTH
+        entry, head = reading.entry, result(reading.head)
+        label, span = head.label, (entry.stop - 1) // SPAN
+        first, stop, shared = (n - span * SPAN for n in (entry.first, entry.stop, entry.shared))
         if (
-            (label.parent, label.kind, label.first) != (hashes.parent(span), kind, entry.first)
-            or (len(label.tokens), head.n_bytes)
-            != (entry.stop * WIDTH, self._n_bytes(reading.read))
-            or label.tokens[:shared] != hashes.tokens(span)[:shared]
+            (label.parent, label.kind, label.first)
+            != (self._hashes.parent(span), entry.kind, first)
+            or (len(label.tokens), head.n_bytes) != (stop * WIDTH, self._n_bytes(entry))
+            or label.tokens[: shared * WIDTH] != self._hashes.tokens(span)[: shared * WIDTH]
         ):
             raise CacheFileError("it belongs to other tokens, weights or layers")
         head.compare([*map(result, reading.checksums)])
         return head
 
-    def _copy_in(self, reading: _Reading, head: Head) -> None:
-        read, arenas = reading.read, self._pool.arenas
+    def _copy_in(self, reading: _Reading, head: Head) -> bool:
+        """Returns False if live caches have taken the room meanwhile."""
+        entry, arenas, blocks = reading.entry, self._pool.arenas, self._pool.blocks
+        numbers, size = self.unread[entry] or [0], self._n_pages(entry)
+        if not self._pool.spare_room(len(numbers) * size):
+            return False
+        if entry.kind == STATE:
+            self._state.tables[0].put(made := {0: blocks.allocate(size, BYTES)})
+            arenas.copy_in(made[0], reading.buffer)
+            tag, specs = blocks.tags(np.array([made[0]])).item(), head.label.arrays
+            self._checkpoint = Checkpoint(self.offset, tag, copies.specs_from_json(specs))
+        else:
+            made = {number: blocks.allocate(size, entry.kind) for number in numbers}
+            self._row.tables[entry.kind].put(made)
+            stretches = [
+                copies.Stretch(block, at - entry.first, min(BLOCK_TOKENS, self.offset - at))
+                for at, block in ((number * BLOCK_TOKENS, block) for number, block in made.items())
+            ]
+            data = reading.buffer[: head.n_bytes]
+            reading.tickets = copies.rows_in(arenas, entry.kind, data, stretches)
+        self._serials |= dict.fromkeys(made.values(), entry.serial)
+        del self.unread[entry]
+        return True
 
-        def launch() -> None:
-            if read.kind == STATE:
-                block = self._state.tables[0].blocks
-                arenas.copy_in(block.item(), reading.buffer)
-                mx.eval([allocation.ticket for allocation in arenas.allocations])
-                specs = copies.specs_from_json(head.label.arrays)
-                self._checkpoint = Checkpoint(self._offset, arenas.blocks.tags(block).item(), specs)
-            else:
-                table, first = self._row.tables[read.kind], read.span * SPAN + read.entry.first
-                stretches = [
-                    copies.Stretch(table.block(n), at - first, min(BLOCK_TOKENS, self._offset - at))
-                    for n in read.numbers
-                    for at in [n * BLOCK_TOKENS]
-                ]
-                data = reading.buffer[: head.n_bytes]
-                reading.tickets = copies.rows_in(arenas, read.kind, data, stretches)
+    def publish(self) -> int | None:
+        """Index what was read. If some is not finite, returns the last offset that may be sound."""
+        pool, tables = self._pool, self._row.tables
+        missing = [
+            n[0] for e, n in self.unread.items() if n and not tables[e.kind].retention.bounded
+        ]
+        read = min([self.offset, *(number * BLOCK_TOKENS for number in missing)])
+        end = finite.n_tokens(pool, [table.blocks.tolist() for table in tables], read)
+        states = [c for c in [self._checkpoint] if c and c.offset == end]
+        sound = [checkpoint for checkpoint in states if finite.is_finite(pool, checkpoint)]
+        pool.arenas.errors.confirm()
+        text, landmarks = self._hashes.text[: end * WIDTH], Landmarks(end, prompt_end=end)
+        if line := pool.change(partial(self._index, text, sound)):
+            time.sleep(0)  # Python's locks are not fair, and both changes visit every block.
+            pool.change(partial(eviction.rate, pool.index, line, text, landmarks))
+        return end if end < read else end - 1 if sound != states else None
 
-        self._change(launch)
+    def _index(self, text: bytes, checkpoints: list[Checkpoint]) -> list[Node]:
+        pool, (weights, namespace) = self._pool, self._key
+        if not text or weights != pool.weights or pool.outdated(self._origin, namespace):
+            return []
+        blocks = [
+            table.blocks[: n_blocks(len(text) // WIDTH)].tolist() for table in self._row.tables
+        ]
+        line = pool.index.add(self._key, text, blocks, checkpoints)
+        pool.index.saved |= {b: n for b, n in self._serials.items() if pool.blocks.cache_count[b]}
+        return line
 
-    def unverified(self) -> list[str]:
-        return [read.entry.name for read in self._reads[self._n_verified :]]
-
-    def publish(self) -> None:
-        """Index as much as was verified. The blocks stay held until end()."""
-        pool, offset = self._pool, self._offset
-        if self._key[0] != pool.weights or pool.outdated(self._origin, self._key[1]):
-            return
-        columns = [table.blocks.copy() for table in self._row.tables]
-        for read in self._reads[self._n_verified :]:
-            if read.kind != STATE:
-                columns[read.kind][read.numbers] = NONE
-                if not self._row.tables[read.kind].retention.bounded:
-                    offset = min(offset, read.numbers[0] * BLOCK_TOKENS)
-        if offset:
-            text = self._survey.hashes.text[: offset * WIDTH]
-            state = [c for c in [self._checkpoint] if c and c.offset == offset]
-            blocks = [column[: n_blocks(offset)].tolist() for column in columns]
-            line = pool.index.add(text, self._key, blocks, state)
-            eviction.rate(pool.index, line, text, Landmarks(offset, prompt_end=offset))
-
-    def end(self) -> None:
-        self._pool.unregister(self._registration)
+    def close(self) -> None:
+        self._pool.change(partial(self._pool.unregister, self._registration))

@@ -1,39 +1,15 @@
-"""The longest prefix for which memory and disk together have what every layer needs."""
+"""What memory and disk have of a sequence together. storage/hits.py has the rule for a hit."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
-from ..storage.block_pool import BlockPool
-from ..storage.blocks import NONE
-from ..storage.prefixes import Reason
+from ..spec.retention import BLOCK_TOKENS
+from ..storage.hits import Reason, Stored
 from ..storage.reports import Lookup
-from ..storage.rows import Checkpoint
-from ..storage.tree import Key, checkpoints_on
-from .file_format import SPAN, STATE, BlockHashes
-from .index import Entry, Index
-
-
-class Held(NamedTuple):
-    """What memory has of a sequence."""
-
-    n_matched: int
-    blocks: Sequence[Sequence[int]]
-    """By number, then by kind."""
-    checkpoints: Sequence[Checkpoint] = ()
-    """The newest first."""
-
-    @classmethod
-    def in_pool(cls, pool: BlockPool, key: Key, text: bytes) -> "Held":
-        line, matched = pool.index.line(key, text)
-        found = checkpoints_on(line, text, matched) if pool.index.recurrent else ()
-        return cls(matched, [node.blocks for node in line[1:]], [c for _, c in found])
-
-    def reach(self, kind: int, number: int) -> int:
-        """The offset up to which a block has its tokens."""
-        if number < len(self.blocks) and self.blocks[number][kind] != NONE:
-            return min(self.n_matched, (number + 1) * BLOCK_TOKENS)
-        return number * BLOCK_TOKENS
+from ..storage.tree import WIDTH
+from .file_format import SPAN, STATE
+from .index import Entry
 
 
 class Found(NamedTuple):
@@ -45,133 +21,77 @@ class Found(NamedTuple):
 
     def added_to(self, own: Lookup) -> Lookup:
         """`own` is what memory alone gives."""
+        if self.n_tokens <= own.n_reused and self.n_matched <= own.n_matched:
+            return own
+        same_end = self.n_tokens == self.n_matched == own.n_matched and own.reason == "differs"
         return own._replace(
-            n_reused=max(self.n_tokens, own.n_reused),
-            n_matched=max(self.n_matched, own.n_matched),
-            reason=self.reason,
+            n_reused=self.n_tokens,
+            n_matched=self.n_matched,
+            reason="differs" if same_end else self.reason,
             n_from_disk=max(self.n_tokens - own.n_reused, 0),
         )
 
 
-class FileRead(NamedTuple):
-    kind: int
-    span: int
-    entry: Entry
-    numbers: list[int]
-    """The blocks to take from it."""
+class Files:
+    """The files that have something for a sequence."""
 
-
-class Survey:
-    """What the index has for one sequence. Without `index` it knows only what it asked before."""
-
-    def __init__(
-        self, hashes: BlockHashes, retentions: Sequence[Retention], recurrent: bool
-    ) -> None:
-        self.hashes, self._retentions, self._recurrent = hashes, retentions, recurrent
-        self.index: Index | None = None
-        self.unusable: set[str] = set()
-        self._entries: dict[tuple[int, int], list[Entry]] = {}
-        self._partings: set[int] = set()
-
-    def entries(self, kind: int, span: int) -> list[Entry]:
-        """Those that have something for this sequence."""
-        if (kind, span) not in self._entries:
-            if self.index is None:
-                return []
-            found = self.index.entries(self.hashes.parent(span), kind, self.hashes.tokens(span))
-            self._partings |= {span * SPAN + e.shared for e in found if e.shared < e.stop}
-            useful = [e for e in found if e.shared > e.first or e.shared == e.stop]
-            self._entries[kind, span] = sorted(useful, key=lambda e: (-e.shared, e.first))
-        return [entry for entry in self._entries[kind, span] if entry.name not in self.unusable]
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self.entries = sorted(entries, key=lambda entry: -entry.serial)
+        self.checkpoints = {
+            e.stop: e for e in self.entries if e.kind == STATE and e.shared == e.stop
+        }
+        self._spans: dict[tuple[int, int], list[Entry]] = defaultdict(list)
+        for entry in self.entries:
+            self._spans[entry.kind, entry.first // SPAN].append(entry)
 
     def best(self, kind: int, number: int) -> tuple[int, Entry | None]:
-        """The file that has most of a block, and the offset up to which it has."""
-        span, first = divmod(number * BLOCK_TOKENS, SPAN)
-        for entry in self.entries(kind, span):
-            if entry.first <= first < entry.shared:
-                return span * SPAN + min(entry.shared, first + BLOCK_TOKENS), entry
-        return number * BLOCK_TOKENS, None
+        """The offset up to which the disk has a block's tokens, and the newest file that has."""
+        first = number * BLOCK_TOKENS
+        reach, best = first, None
+        for entry in self._spans.get((kind, first // SPAN), ()):
+            if entry.first <= first and reach < min(entry.shared, first + BLOCK_TOKENS):
+                reach, best = min(entry.shared, first + BLOCK_TOKENS), entry
+        return reach, best
 
-    def checkpoint(self, stop: int, above: int) -> tuple[int, Entry | None]:
-        """The newest one in (above, stop]."""
-        for span in range((stop - 1) // SPAN, above // SPAN - 1, -1):
-            for entry in self.entries(STATE, span):
-                if above < (offset := span * SPAN + entry.stop) <= stop:
-                    return offset, entry
-        return 0, None
 
-    def _reach(self, held: Held, kind: int, number: int, stop: int) -> int:
-        """Up to `stop` at most. Asks the index only for what memory lacks."""
-        stop = min(stop, (number + 1) * BLOCK_TOKENS)
-        if (reach := held.reach(kind, number)) < stop:
-            reach = max(reach, self.best(kind, number)[0])
-        return min(reach, stop)
+class Survey(Stored):
+    def __init__(self, memory: Stored, files: Files) -> None:
+        super().__init__(**vars(memory))
+        self.files = files
 
-    def _global_reach(self, held: Held) -> int | None:
-        stop, kinds = self.hashes.n_tokens, self._kinds(bounded=False)
-        for kind in kinds:
-            number = held.n_matched // BLOCK_TOKENS
-            while (reach := self._reach(held, kind, number, stop)) == (number + 1) * BLOCK_TOKENS:
+    def reach(self, kind: int, number: int) -> int:
+        return max(super().reach(kind, number), self.files.best(kind, number)[0])
+
+    def newest_checkpoint(self, stop: int) -> int:
+        return max(
+            [super().newest_checkpoint(stop), *(n for n in self.files.checkpoints if n <= stop)]
+        )
+
+    def found(self) -> Found:
+        matched = n_tokens = len(self.text) // WIDTH
+        unbounded = [kind for kind, r in enumerate(self.retentions) if not r.bounded]
+        for kind in unbounded:
+            number = self.n_matched // BLOCK_TOKENS
+            while (reach := self.reach(kind, number)) == (number + 1) * BLOCK_TOKENS:
                 number += 1
-            stop = min(stop, reach)
-        return stop if kinds else None
-
-    def _kinds(self, bounded: bool) -> list[int]:
-        return [kind for kind, r in enumerate(self._retentions) if r.bounded == bounded]
-
-    def _before_gap(self, held: Held, offset: int) -> int:
-        """`offset` if its windows are whole, and otherwise the next one that is worth trying."""
-        for kind in self._kinds(bounded=True):
-            kept, recent = self._retentions[kind].blocks_to_continue(offset)
-            for number in (*kept, *recent):
-                reach = self._reach(held, kind, number, offset)
-                if reach < min(offset, (number + 1) * BLOCK_TOKENS):
-                    return reach
-        return offset
-
-    def longest(self, held: Held, at_least: int = 0) -> Found:
-        """Its `n_tokens` means nothing unless it is above `at_least`."""
-        matched = self._global_reach(held)
-        offset = self.hashes.n_tokens if matched is None else matched
-        reason: Reason | None = None
-        while offset > at_least:
-            if self._recurrent:
-                own = next((c.offset for c in held.checkpoints if c.offset <= offset), 0)
-                newest = max(own, self.checkpoint(offset, max(own, at_least))[0])
-                if newest < offset:
-                    offset, reason = newest, "no checkpoint"
-            if (whole := self._before_gap(held, offset)) == offset:
-                break
-            offset, reason = whole, "evicted"
-        matched = max(offset, held.n_matched) if matched is None else matched
-        parted = matched in self._partings and matched < self.hashes.n_tokens
+            matched = min(matched, reach)
+        offset, reason = self.longest(matched)
+        matched = matched if unbounded else max(offset, self.n_matched)
+        parted = any(e.shared == matched < min(e.stop, n_tokens) for e in self.files.entries)
         if reason is None or offset == matched:
-            reason = "whole" if matched == self.hashes.n_tokens else "differs" if parted else "new"
+            reason = "whole" if matched == n_tokens else "differs" if parted else "new"
         return Found(offset, matched, reason, parted)
 
-    def numbers(self, held: Held, kind: int, offset: int) -> list[int]:
-        """The blocks for a sequence at `offset`: those it needs, and what there is of the slack."""
-        retention = self._retentions[kind]
-        kept, recent = retention.blocks_to_continue(offset)
-        first, oldest = recent.start, max(retention.oldest_held(offset) // BLOCK_TOKENS, kept.stop)
-        while first > oldest and self._reach(held, kind, first - 1, offset) == first * BLOCK_TOKENS:
-            first -= 1
-        return [*kept, *range(first, n_blocks(offset))]
-
-    def reads(self, held: Held, offset: int) -> list[FileRead]:
-        """What to read to reach an offset that longest() gave, from the sequence's start on."""
-        reads: dict[str, FileRead] = {}
-        for kind in range(len(self._retentions)):
-            for number in self.numbers(held, kind, offset):
-                if held.reach(kind, number) < min(offset, (number + 1) * BLOCK_TOKENS):
-                    entry, span = self.best(kind, number)[1], number * BLOCK_TOKENS // SPAN
+    def reads(self, offset: int) -> dict[Entry, list[int]]:
+        """The files to read for a hit that found() gave, in order, each with the blocks to take."""
+        reads: dict[Entry, list[int]] = defaultdict(list)
+        for kind in range(len(self.retentions)):
+            for number in (n for numbers in self.window(kind, offset) for n in numbers):
+                if self.source(kind, number)[0] < min(offset, (number + 1) * BLOCK_TOKENS):
+                    entry = self.files.best(kind, number)[1]
                     assert entry is not None
-                    reads.setdefault(entry.name, FileRead(kind, span, entry, [])).numbers.append(
-                        number
-                    )
-        ordered = sorted(reads.values(), key=lambda read: read.numbers[0])
-        if self._recurrent and all(c.offset != offset for c in held.checkpoints):
-            entry = self.checkpoint(offset, offset - 1)[1]
-            assert entry is not None
-            ordered.append(FileRead(STATE, (offset - 1) // SPAN, entry, []))
-        return ordered
+                    reads[entry].append(number)
+        reads = dict(sorted(reads.items(), key=lambda read: read[1][0]))
+        if self.recurrent and super().newest_checkpoint(offset) < offset:
+            reads[self.files.checkpoints[offset]] = []
+        return reads

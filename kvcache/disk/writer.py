@@ -1,44 +1,57 @@
 """The thread that writes a pool's backlog, and does all else that changes the folder."""
 
+import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
 import mlx.core as mx
 
-from ..spec.retention import BLOCK_TOKENS, n_blocks
+from ..spec.recurrence import NEAR
+from ..spec.retention import BLOCK_TOKENS
 from ..storage.block_pool import BlockPool
-from ..storage.blocks import NONE
+from ..storage.hits import Stored
+from ..storage.rows import Ending
 from . import copies, file_format
-from .backlog import Backlog, Released, Task
-from .file_format import SPAN, STATE
+from .backlog import Backlog, Released, Write
+from .file_format import STATE, Hasher
 from .folder import Folder, log
 from .index import Index, Role, is_damage
-from .search import Held, Survey
+from .search import Files, Survey
 
 Chore = Callable[[], object]
-_PAUSE = 40
-"""While caches are live, the thread rests so many times as long as it held Python or the pool."""
-_LONGEST_REST = 5.0
+SOON_SECONDS, _MUCH_TOKENS = 3.0, 1024
+"""How long a sequence stays idle before it is written, if a kill would lose so many tokens."""
 _WORTHWHILE = 3
 """What waits for idleness is written anyway once that makes so many times its size reusable."""
+_PAUSE = 40
+"""While caches decode, the thread rests so many times as long as it held Python or the pool."""
+_LONGEST_REST, _LOOK_SECONDS = 5.0, 0.25
+WAY_SECONDS = 0.5
+"""How long an eviction may wait for the disk, and longer only while that is written quickly."""
+_QUICK_WRITING, _MOST_WAY_SECONDS, _HASTY_SECONDS = 100e6, 10.0, 30.0
 _REPEAT_AFTER = 300.0
 
 
 class Writer:
-    def __init__(self, pool: BlockPool, folder: Folder) -> None:
-        self._pool, self.folder, self.backlog = pool, folder, Backlog(pool)
-        self.written_bytes = self.folder_bytes = self.n_lost = 0
+    def __init__(self, pool: BlockPool, folder: Folder, hasher: Hasher) -> None:
+        self._pool, self.folder, self._hasher, self.backlog = pool, folder, hasher, Backlog(pool)
+        self.written_bytes = self.folder_bytes = 0
         self.last_progress = time.monotonic()
         self.clearing: list[tuple[list[str], str | None]] = []
         """The models and the namespace of each clear() that has not reached the disk."""
         self._chores: SimpleQueue[Chore | None] = SimpleQueue()
         self._flushes: list[threading.Event] = []
-        self.stopped, self._ending, self._rest_until = False, False, 0.0
+        self._spare: Iterator[int] | None = None
+        """Once the pool is being closed: the blocks that only memory has."""
+        self._closed_at: float | None = None
+        self.stopped, self._rest_until, self._hasty_until = False, 0.0, 0.0
+        self._steps, self._stepped_at = pool.n_steps, -math.inf
         self._said: dict[str, float] = {}
         folder.on_progress = self._note_progress
         self.thread = threading.Thread(target=self._run, name="kvcache writer", daemon=True)
@@ -52,10 +65,40 @@ class Writer:
     def flush(self, done: threading.Event, end: bool) -> None:
         """A chore."""
         with self._pool.lock:
-            for job in self.backlog.jobs:
-                job.hurried = True
+            for released in self.backlog.released:
+                released.hurried = True
+            if end and self._spare is None:
+                self._spare = reversed(self._pool.index.unsaved())
         self._flushes.append(done)
-        self._ending |= end
+
+    def hurry(self, blocks: set[int], going_on: Ending | None = None) -> list[Released]:
+        """Backlog.hurry(), with the pool's lock held."""
+        if hurried := self.backlog.hurry(blocks, going_on):
+            self.do()
+        return hurried
+
+    def rescue(self, block: int) -> None:
+        n_lost = self.backlog.n_lost
+        if self.backlog.rescue(block):
+            self.do()
+        if self.backlog.n_lost > n_lost:
+            self.complain(
+                f"Prompts were evicted before {self.folder.root} took them. Raise `max_bytes`."
+            )
+
+    def wait_for(self, hurried: list[Released]) -> None:
+        """Until what these sequences still owe could be rescued, if that is quick."""
+        backlog, began, written = self.backlog, time.monotonic(), self.written_bytes
+        while hurried and began >= self._hasty_until:
+            with self._pool.lock:
+                left = set(hurried).intersection(backlog.released)
+                enough = backlog.can_rescue(write for released in left for write in released.owed)
+            if enough:
+                return
+            earned = (self.written_bytes - written) / _QUICK_WRITING
+            if time.monotonic() - began > min(WAY_SECONDS + earned, _MOST_WAY_SECONDS):
+                self._hasty_until = time.monotonic() + _HASTY_SECONDS
+            time.sleep(0.005)
 
     def complain(self, text: str) -> None:
         if (now := time.monotonic()) >= self._said.get(text, now):
@@ -76,19 +119,32 @@ class Writer:
                 wait = 0
                 continue
             wait = self._step()
-            if self._flushes and not any(job.hurried for job in self.backlog.jobs):
+            if self._flushes and not any(released.hurried for released in self.backlog.released):
                 if self.clearing:
                     self._safely(self.clear)
-                if self._ending:
+                if self._spare is None:
+                    while self._flushes:
+                        self._flushes.pop().set()
+                elif not self._add_spare(self._spare):
                     break
-                while self._flushes:
-                    self._flushes.pop().set()
+                wait = 0
         self.stopped = True
-        self.backlog.forget(None)
+        self.backlog.drop(self.backlog.released)
         self._chores = SimpleQueue()  # What is left there refers to the pool's memory.
         self.folder.close()
         self.on_end()
         mx.clear_streams()
+
+    def _add_spare(self, blocks: Iterator[int]) -> bool:
+        """Put the next sequence that only memory has in the backlog, if there is one."""
+        pool, index = self._pool, self._pool.index
+        with pool.lock, pool.changing():
+            found = (index.sequence_to(block) for block in blocks if block not in index.saved)
+            hashed = ((key, self._hasher.hashes(key, text)) for key, text in filter(None, found))
+            key, hashes = next((pair for pair in hashed if pair[1]), (None, None))
+            if key and hashes:
+                self.backlog.add_spare(hashes, index.stored(key, hashes.text))
+        return key is not None
 
     def _safely(self, action: Chore, retry: bool = True) -> bool:
         try:
@@ -119,9 +175,7 @@ class Writer:
 
     def clear(self) -> None:
         while self.clearing:
-            models, namespace = self.clearing[0]
-            for model in models:
-                self.folder.remove(self.folder.index().names(model, namespace))
+            self.folder.delete(*self.clearing[0])
             del self.clearing[0]
 
     def renew(self, names: list[str]) -> None:
@@ -132,129 +186,140 @@ class Writer:
     def _step(self) -> float | None:
         """Do one thing. Returns how long there is nothing more to do."""
         with self._pool.lock:
-            jobs, now = self.backlog.jobs, time.monotonic()
-            job = next((job for job in jobs if job.used is None or not job.tasks), None)
-            chosen = None if job else self.backlog.next_task()
-        if job is not None:
-            self._attempt(job, lambda: self._sift(job) if job.used is None else self._finish(job))
-        elif chosen is None:
-            return min((max(job.idle_at - now, 0.01) for job in jobs), default=None)
-        elif now < self._rest_until and self._pool.stores and not chosen[0].hurried:
-            return min(self._rest_until - now, 0.25)
-        else:
-            self._attempt(chosen[0], lambda: self._write(*chosen))
-        return 0
-
-    def _attempt(self, job: Released, action: Chore) -> None:
+            work, now = self.backlog.next_work(), time.monotonic()
+        if work is None:
+            return _LOOK_SECONDS if self.backlog.released else None
+        released, write = work
+        if self._steps != self._pool.n_steps:
+            self._steps, self._stepped_at = self._pool.n_steps, now
+        rest = min(self._rest_until, self._stepped_at + _LOOK_SECONDS) - now
+        if write and rest > 0 and not released.hurried:
+            return rest
+        action = partial(self._write, released, write) if write else partial(self._sift, released)
         # What follows a clear() must not be written before it, nor count on what it deletes.
         if not (self._safely(self.clear) if self.clearing else True) or not self._safely(action):
-            self._give_up(job)
+            self._give_up(released)
+        return 0
 
-    def _give_up(self, job: Released) -> None:
-        self.n_lost += 1
+    def _give_up(self, released: Released) -> None:
+        if released.spare:
+            self._spare = iter(())
         with self._pool.lock:
-            self.backlog.finish(job)
+            self.backlog.drop([released], lost=not released.spare)
 
-    def _survey(self, job: Released, index: Index) -> Survey:
-        survey = Survey(job.hashes, self._pool.index.retentions, self._pool.index.recurrent)
-        survey.index = index
-        return survey
+    def _lacking(self, files: Files, write: Write, found: dict[str, Role]) -> int | None:
+        """The first of a write's blocks that a search would not give. Adds the others' files.
 
-    def _lacking(self, survey: Survey, task: Task, found: dict[str, Role]) -> int | None:
-        """The offset from which the disk lacks a task's data. Adds the files that have the rest."""
-        if task.kind == STATE:
-            if (entry := survey.checkpoint(task.stop, task.stop - 1)[1]) is None:
-                return task.first
-            found[entry.name] = task.use
-            return None
-        for number in range(task.first // BLOCK_TOKENS, n_blocks(task.stop)):
-            reach, entry = survey.best(task.kind, number)
-            if entry is None or reach < min(task.stop, (number + 1) * BLOCK_TOKENS):
-                return number * BLOCK_TOKENS
-            found[entry.name] = max(task.use, found.get(entry.name, task.use))
+        A file that is older than a block's own has its tokens from another computation.
+        """
+        for place, (_, block) in enumerate(write.blocks):
+            number = write.first // BLOCK_TOKENS + place
+            reach, entry = files.best(write.kind, number)
+            if write.checkpoint:
+                reach, entry = write.stop, files.checkpoints.get(write.stop)
+            stale = entry is None or entry.serial < self._pool.index.saved.get(block, math.inf)
+            if entry is None or stale or reach < min(write.stop, (number + 1) * BLOCK_TOKENS):
+                return place
+            found[entry.name] = max(write.role, found.get(entry.name, write.role))
         return None
 
-    def _sift(self, job: Released) -> None:
-        """Renew the files that a new job needs, and leave it only the tasks that have none."""
-        index, found = self.folder.index(), dict[str, Role]()
-        with index.reading():
-            survey = self._survey(job, index)
-            left = [t for t in list(job.tasks) if self._lacking(survey, t, found) is not None]
-            worthwhile = self._state_is_worthwhile(job, survey, left)
+    def _sift(self, released: Released) -> None:
+        """Compare a sequence with the disk, before its first write and after its last."""
+        index, found, stored = self.folder.index(), dict[str, Role](), released.stored
+        kinds = [*range(len(stored.retentions)), *[STATE] * stored.recurrent]
+        files = Files(e for kind in kinds for e in index.entries(released.hashes, kind))
+        left = [w for w in released.planned if self._lacking(files, w, found) is not None]
         if gone := [name for name in found if not os.path.exists(self.folder.file(name))]:
             self.folder.remove(gone)
             return  # It is sifted again.
         with index.changing():
             used = index.now()
-            index.renew(found.items(), used)
-        with self._pool.lock:
-            job.tasks, job.used, job.due = dict.fromkeys(left), used, job.due or worthwhile
-        job.kept.update(found)
+            index.renew(() if released.spare else found.items(), used)
+        if released.used is None and left:
+            self._set_delay(released, files, left)
+            self._closed_at = self._closed_at or (used if released.spare else None)
+            with self._pool.lock:
+                self.backlog.keep_only(released, left)
+                released.used = self._closed_at if released.spare else used
+            return
+        if not left and released.landmarks.prompt_end:
+            self._retire(released, files, found)
+        self._pool.change(partial(self._finish, released))
 
-    def _is_state(self, kind: int) -> bool:
-        return kind == STATE or self._pool.index.retentions[kind].bounded
+    def _finish(self, released: Released) -> None:
+        if released in self.backlog.released and released.landmarks.prompt_end > 1:
+            self.backlog.add_prompt(released)
+        self.backlog.drop([released])
 
-    def _state_is_worthwhile(self, job: Released, survey: Survey, tasks: list[Task]) -> bool:
-        """So that a conversation which is never idle, and then killed, does not lose everything."""
-        layout, n_tokens = self._pool.arenas.layout, job.hashes.n_tokens
-        kinds = range(len(layout.kinds))
-        size = sum(task.n_bytes for task in tasks if self._is_state(task.kind))
-        per_token = sum(copies.token_bytes(layout, k) for k in kinds if not self._is_state(k))
-        if not (size and per_token):
-            return False
-        size += (n_tokens - job.prompt_end) * per_token  # The next prompt may drop the reply.
-        only_global = [NONE if self._is_state(kind) else 0 for kind in kinds]
-        reached = survey.longest(Held(n_tokens, [only_global] * n_blocks(n_tokens))).n_tokens
-        return (n_tokens - reached) * per_token >= _WORTHWHILE * size
+    def _retire(self, released: Released, files: Files, needed: dict[str, Role]) -> None:
+        """Deal with the windows and checkpoints along a sequence that it does not need."""
+        index, stored = self.folder.index(), released.stored
+        others = [e for e in files.entries if e.shared == e.stop and e.name not in needed]
+        with index.changing():
+            index.demote(e.name for e in others if _is_state(stored, e.kind))
+        # A repeat must go on from the prompt's own checkpoint, not from another's just after it.
+        last = released.landmarks.n_exact(stored.n_matched)
+        own = [write.stop for write in released.planned if write.checkpoint and write.stop <= last]
+        floor = max([last - NEAR, *own])
+        self.folder.remove([e.name for e in others if e.kind == STATE and floor < e.stop <= last])
 
-    def _write(self, job: Released, task: Task) -> None:
-        assert job.used is not None
-        index, found, began = self.folder.index(), dict[str, Role](), time.thread_time()
-        with index.reading():
-            first = self._lacking(self._survey(job, index), task, found)
-        if found.keys() - job.kept:  # Another job wrote them meanwhile.
-            with index.changing():
-                index.renew(found.items(), job.used)
-            job.kept.update(found)
-        if first is not None:
-            with self._pool.lock, self._pool.changing():
-                first, locked = task.first if task.copy else first, time.monotonic()
-                copy = task.copy or self.backlog.copy(job, task, first)
+    def _set_delay(self, released: Released, files: Files, left: list[Write]) -> None:
+        """So that a kill loses little, even of a conversation that is never idle."""
+        stored, layout = released.stored, self._pool.arenas.layout
+        nothing = Stored(stored.retentions, stored.recurrent, stored.text, stored.line[:1], 0)
+        end, n_prompt = stored.n_matched, released.landmarks.prompt_end or stored.n_matched
+        reached = Survey(nothing, files).longest(end)[0]
+        if end - min(reached, n_prompt) >= _MUCH_TOKENS:
+            released.delay = min(released.delay, SOON_SECONDS)
+        kinds = [kind for kind in range(len(layout.kinds)) if not _is_state(stored, kind)]
+        per_token = sum(copies.token_bytes(layout, kind) for kind in kinds)
+        size = sum(self.backlog.n_bytes(write) for write in left if write.kind not in kinds)
+        reply = max(end - n_prompt, 0) * per_token  # The next prompt may drop it.
+        if size and (end - reached) * per_token >= _WORTHWHILE * (size + reply):
+            for write in left:
+                write.urgent = True
+
+    def _write(self, released: Released, write: Write) -> None:
+        pool, index, began = self._pool, self.folder.index(), time.thread_time()
+        assert released.used is not None
+        # Another sequence may have written some of it meanwhile.
+        files = Files(index.entries(released.hashes, write.kind, write.stop - 1, write.stop))
+        if (place := self._lacking(files, write, {})) is not None:
+            with pool.lock, pool.changing():
+                locked, place = time.monotonic(), 0 if write.copy else place
+                first = write.first + place * BLOCK_TOKENS
+                rest = replace(write, first=first, blocks=write.blocks[place:])
+                copy = write.copy or self.backlog.copy(released, rest)
             held = time.monotonic() - locked
-            if copy is None:
-                job.whole = False
-            else:
-                parts = copy.views(copy.finished(self._pool.arenas.target))
-                busy = max(time.thread_time() - began, held)
-                label = job.hashes.label(
-                    task.kind, first, task.stop, copies.specs_to_json(task.arrays)
-                )
-                size = self.folder.put(file_format.head_of(label, parts), parts, task.use, job.used)
-                if size is None:
-                    self.complain(
-                        f"Part of a sequence does not fit in {self.folder.root}. Raise "
-                        "`disk_bytes`, or free some space on that disk."
-                    )
-                    return self._give_up(job)
-                self.written_bytes += size
-                self._rest_until = time.monotonic() + min(_PAUSE * busy, _LONGEST_REST)
-        with self._pool.lock:
-            job.tasks.pop(task, None)
+            parts = copy.finished(pool.arenas) if copy else []
+            busy = max(time.thread_time() - began, held)
+            trusted = released.device_errors == pool.arenas.errors.count
+            if not trusted or (parts and not self._put(released, rest, parts)):
+                return self._give_up(released)
+            self._rest_until = time.monotonic() + min(_PAUSE * busy, _LONGEST_REST)
+        with pool.lock:
+            self.backlog.keep_only(released, (w for w in released.owed if w is not write))
 
-    def _finish(self, job: Released) -> None:
-        """Mark the windows and checkpoints of a conversation's earlier turns as spare."""
-        kinds = [k for k in range(len(self._pool.index.retentions)) if self._is_state(k)]
-        kinds += [STATE] * self._pool.index.recurrent
-        if kinds and job.whole:
-            index, needed = self.folder.index(), dict[str, Role]()
-            with index.reading():
-                survey = self._survey(job, index)
-                for task in set(job.task_of.values()):
-                    if self._is_state(task.kind):
-                        self._lacking(survey, task, needed)
-                spans = range(-(-job.hashes.n_tokens // SPAN))
-                entries = [e for k in kinds for span in spans for e in survey.entries(k, span)]
-            with index.changing():
-                index.demote(e.name for e in entries if e.shared == e.stop and e.name not in needed)
+    def _put(self, released: Released, write: Write, parts: list[memoryview]) -> bool:
+        assert released.used is not None
+        specs = copies.specs_to_json(write.checkpoint.arrays if write.checkpoint else ())
+        head = file_format.head_of(
+            released.hashes.label(write.kind, write.first, write.stop, specs), parts
+        )
+        if (put := self.folder.put(head, parts, write.role, released.used)) is None:
+            what = "What serves only an edit" if released.spare else "Part of a sequence"
+            self.complain(
+                f"{what} does not fit in {self.folder.root}. Raise `disk_bytes`, or free some "
+                "space on that disk."
+            )
+            return False
+        (size, serial), index = put, self._pool.index
+        self.written_bytes += size
         with self._pool.lock:
-            self.backlog.finish(job)
+            held = [block for node, block in write.blocks if index.holds(node, block)]
+            index.saved |= {block: min(index.saved.get(block, serial), serial) for block in held}
+        return True
+
+
+def _is_state(stored: Stored, kind: int) -> bool:
+    return kind == STATE or stored.retentions[kind].bounded

@@ -1,11 +1,14 @@
 """Saved caches. docs/file-format.md describes the format."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
 import tempfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -158,8 +161,7 @@ def write(path: str | os.PathLike[str], saved: Snapshot) -> None:
         try:
             mx.save_safetensors(str(draft), tensors, {_KEY: text})
             check_framing(draft)  # A full disk may cut a write short without an error.
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+            _sync(draft)
         except (CacheFileError, OSError, RuntimeError) as error:
             needed = show_bytes(sum(tensor.nbytes for tensor in tensors.values()))
             raise SaveError(
@@ -169,6 +171,22 @@ def write(path: str | os.PathLike[str], saved: Snapshot) -> None:
         if final.exists():
             draft.chmod(final.stat().st_mode & 0o777)
         draft.replace(final)
+    with suppress(OSError):  # Some file systems cannot sync a folder.
+        _sync(final.parent)
+
+
+def _sync(path: Path) -> None:
+    """On macOS, fsync() leaves the data in the drive's own cache, and F_FULLFSYNC does not."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        if full := getattr(fcntl, "F_FULLFSYNC", None):
+            fcntl.fcntl(descriptor, full)
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as on a network share
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def check_framing(path: Path) -> None:

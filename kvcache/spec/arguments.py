@@ -6,13 +6,13 @@ import os
 import re
 import struct
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 TARGETS = ("metal", "cuda", "ops")
 TARGET_VARIABLE = "KVCACHE_TARGET"
 
-_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes|(%))?", re.IGNORECASE)
 
 
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
@@ -72,17 +72,18 @@ def one_each(name: str, value: Any, count: int, of: str) -> list[Any]:
     return value
 
 
-def byte_size(name: str, value: Any) -> int:
-    """A number of bytes, or text such as "16GB" or "16g" (decimal) and "16 GiB" (binary)."""
+def byte_size(name: str, value: Any, whole: Callable[[], int], least: int = 1) -> int:
+    """Bytes, or text such as "16GB" and "16g" (decimal), "16 GiB" (binary) and "50%" of `whole`."""
     if isinstance(value, str):
         match = _SIZE.fullmatch(value.strip().replace("_", ""))
-        if match is None:
-            raise ValueError(f"`{name}` is {value!r}. Write a size like 16GB, 16 GiB or 500m.")
+        if match is None or (match[4] and float(match[1]) > 100):
+            raise ValueError(f"`{name}` is {value!r}. Write a size like 16GB, 16 GiB, 500m or 50%.")
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
-        value = float(match[1]) * (1024 if match[3] else 1000) ** power
+        unit = whole() / 100 if match[4] else (1024 if match[3] else 1000) ** power
+        value = float(match[1]) * unit
     if isinstance(value, float):
         value = int(finite(name, value))
-    return integer(name, value, 1)
+    return integer(name, value, least)
 
 
 def show_bytes(n_bytes: int) -> str:

@@ -6,6 +6,9 @@ recomputes at most d + STRIDE tokens that had not changed. That takes gaps which
 distance from the end:
 
     0 ............ end-1792 ...... end-768 ... end-256 . end
+
+A prompt that shares only its first s tokens, as a sub-agent's does, still reuses half of them. That
+takes gaps which double from the start too: 512, 1,024, 2,048 and so on.
 """
 
 from bisect import bisect_left
@@ -17,6 +20,7 @@ PROMPT_MARGIN = 8
 """Chat templates rewrite a prompt's last tokens, so its checkpoint lies this far from its end."""
 NEAR = 16
 """A checkpoint at most this far before an offset serves it well enough."""
+_FROM_THE_START = [512 << n for n in range(40)]
 
 
 def _ladder(start: int, end: int) -> list[int]:
@@ -31,12 +35,12 @@ def wanted(
     Other sequences part from it at `branches`, and its prompt has `prompt_end` tokens.
 
     >>> wanted(0, 2000, reused=0, branches=[500], prompt_end=2000)
-    [208, 500, 1232, 1744, 1992]
+    [208, 500, 512, 1024, 1232, 1744, 1992]
     >>> wanted(2047, 2048, reused=0, branches=[500], prompt_end=2000)
     [2048]
     """
     last = prompt_end - PROMPT_MARGIN
-    offsets = set(_ladder(reused, prompt_end))
+    offsets = {*_ladder(reused, prompt_end), *_FROM_THE_START}
     offsets |= {n for n in (*branches, last) if n - reused > NEAR - PROMPT_MARGIN}
     # Nobody knows where a reply ends, so it gets one at every stride, to be thinned later.
     first, newest = max(start, last, reused), stop - stop % STRIDE
@@ -47,7 +51,7 @@ def wanted(
 def dispensable(
     offsets: Sequence[int], ends: Sequence[int], protected: Collection[int], start: int = 0
 ) -> list[int]:
-    """Those of the sorted `offsets` whose neighbours keep the bound without them.
+    """Those of the sorted `offsets` whose neighbours keep both bounds without them.
 
     `ends` are sorted too. Each is the least at which some sequence through these offsets ends.
 
@@ -57,7 +61,8 @@ def dispensable(
     dropped, below = [], start
     for offset, above in pairwise(offsets):
         end = ends[min(bisect_left(ends, offset), len(ends) - 1)]
-        if offset not in protected and min(above, end) - below <= max(end - above, 0) + STRIDE:
+        near_the_end = min(above, end) - below <= max(end - above, 0) + STRIDE
+        if offset not in protected and near_the_end and above <= max(2 * below, _FROM_THE_START[0]):
             dropped.append(offset)
         else:
             below = offset

@@ -17,6 +17,7 @@ from ..spec.retention import BLOCK_TOKENS
 from ..targets.base import Allocation
 from ..targets.plan import Run
 from .blocks import BYTES, BlockAllocator, Move
+from .device_errors import DeviceErrors
 from .geometry import MAX_RECORDS, Geometry
 from .rows import ArraySpecs
 
@@ -53,7 +54,7 @@ class Arenas:
     """Callers hold the pool's lock, and submit what is launched here before they let it go."""
 
     def __init__(self, layout: Layout, max_bytes: int, grows: bool, target: str | None) -> None:
-        self.layout, self.grows = layout, grows
+        self.layout, self.grows, self.errors = layout, grows, DeviceErrors()
         self.geometry = geometry = Geometry(layout, max_bytes, largest_buffer())
         self.blocks = BlockAllocator(self.pages_in(max_bytes), max(geometry.block_pages))
         n_pages = self.rung(0)
@@ -91,7 +92,12 @@ class Arenas:
 
     def submit(self, outputs: Sequence[mx.array] = ()) -> None:
         """Start all pending launches, since no other thread could evaluate them."""
-        self.target.schedule([*outputs, *[allocation.ticket for allocation in self.allocations]])
+        try:
+            self.errors.note_stream()
+            self.target.schedule([*outputs, *[arena.ticket for arena in self.allocations]])
+        except RuntimeError as error:
+            self.errors.saw(error)
+            raise
 
     def rung(self, n_pages: int) -> int:
         """The size at which the pool holds so many pages.
@@ -115,6 +121,9 @@ class Arenas:
             except DeviceMemoryError:
                 if n_pages > blocks.n_pages - blocks.live_pages:
                     raise
+
+    def shrink(self) -> None:
+        self.resize(min(self.rung(self.blocks.used_pages), self.blocks.n_pages))
 
     def set_budget(self, n_pages: int) -> None:
         blocks = self.blocks

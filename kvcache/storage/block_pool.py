@@ -5,23 +5,30 @@ assignment. The allocator's counts follow in many steps. So a change marks the p
 clears the mark last, and whoever finds the mark counts everything again.
 """
 
+import logging
 import threading
 import uuid
 import weakref
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
+import mlx.core as mx
 import numpy as np
 
 from ..errors import CacheOverflowError, DeviceMemoryError
+from ..spec.device import refuse_transforms
 from ..spec.origin import Origin
 from .arenas import Arenas
 from .block_table import BlockTable
 from .blocks import NO_BLOCKS
 from .prefixes import PrefixIndex
+from .priority import Priority
 from .rows import PagedRow
+
+T = TypeVar("T")
+log = logging.getLogger("kvcache.pool")
 
 
 class BlockPool:
@@ -34,16 +41,18 @@ class BlockPool:
         and MLX cannot evaluate another thread's lazy array, so its holder submits them too."""
         self.stores: dict[weakref.ref[Any], list[PagedRow]] = {}
         self._dead: deque[weakref.ref[Any]] = deque()
-        self._unfinished = False
+        self.n_steps = 0
+        self.owed: Callable[[int], object] = lambda block: False
+        """Whether a block is about to be written to disk, so that its eviction had better wait."""
+        self._unfinished, self._errors_handled = False, 0
         self._name, self._epoch = uuid.uuid4().hex, 0
         self._all_cleared_at = 0
         self._cleared_at: dict[Hashable, int] = {}
 
     def empty_row(self) -> PagedRow:
         kinds = zip(self.arenas.layout.kinds, self.arenas.geometry.block_pages, strict=True)
-        return PagedRow(
-            self.blocks, [BlockTable(self.blocks, spec.retention, n) for spec, n in kinds]
-        )
+        tables = [BlockTable(self.blocks, spec.retention, n) for spec, n in kinds]
+        return PagedRow(self.blocks, tables, device_errors=self.arenas.errors.count)
 
     def register(self, store: object, rows: list[PagedRow]) -> "weakref.ref[Any]":
         """The rows count for as long as `store` lives.
@@ -67,12 +76,49 @@ class BlockPool:
             self._recount()
         while self._dead:
             self.unregister(self._dead.popleft())
+        if (n_errors := self.arenas.errors.count) != self._errors_handled:
+            log.warning("The device has failed, so the pool forgets what it holds in memory.")
+            self.clear(None)
+            self.arenas.moves += 1  # Page tables and plans may be wrong too.
+            self._errors_handled = n_errors
         try:
             yield
+            if self.blocks.max_cached_pages < self.blocks.max_pages:
+                self.evict_cached(self.blocks.max_cached_pages)
         except CacheOverflowError:  # A refusal comes before any change.
             self._unfinished = False
             raise
+        except RuntimeError as error:
+            self.arenas.errors.saw(error)
+            raise
         self._unfinished = False
+
+    def evict_cached(self, n_pages: int) -> None:
+        """Down to so many pages, or to the first block that the disk is owed."""
+        blocks = self.blocks
+        while blocks.cached_pages > n_pages and not self.owed(block := blocks.next_out()):
+            blocks.evict(block)
+
+    def launch(self, action: Callable[[], T]) -> T:
+        """Run an action under the lock, and submit its launches and its result even if it fails."""
+        refuse_transforms()
+        with self.lock, self.arenas.errors.watching():
+            try:
+                result = action()
+                self.arenas.submit([result] if isinstance(result, mx.array) else ())
+            except BaseException:
+                self.arenas.submit()
+                raise
+        return result
+
+    def change(self, action: Callable[[], T]) -> T:
+        """For what counts blocks and may launch copies."""
+
+        def counted() -> T:
+            with self.changing():
+                return action()
+
+        return self.launch(counted)
 
     def _recount(self) -> None:
         self.stores = {key: rows for key, rows in self.stores.items() if key() is not None}
@@ -87,7 +133,7 @@ class BlockPool:
             reservation.holders = count
         self.blocks.promised_pages = sum(reservation.pages for reservation in holders)
 
-    def spare_room(self, n_pages: int, priority: int) -> bool:
+    def spare_room(self, n_pages: int, priority: int = len(Priority)) -> bool:
         """Make room for what is only welcome, if that evicts nothing of this priority or more."""
         blocks = self.blocks
         if n_pages > min(blocks.unpromised, blocks.room_below(priority)):
@@ -107,11 +153,6 @@ class BlockPool:
             return origin
         weights = self.weights and (origin.weights or self.weights)
         return origin._replace(weights=weights, pool=self._name, epoch=self._epoch)
-
-    def checkpoint_blocks(self) -> list[int]:
-        rows = [row for rows in self.stores.values() for row in rows if row.checkpoints]
-        live = [checkpoint.block for row in rows for checkpoint in row.surviving_checkpoints()]
-        return list({*live, *self.index.checkpoint_blocks()})
 
     def outdated(self, origin: Origin, namespace: Hashable) -> bool:
         """Whether rows of this origin were made before a clear() that covers them."""

@@ -11,7 +11,8 @@ The counts and the free lists only summarise what sequences and the index hold. 
 recount() builds them anew.
 """
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -60,10 +61,9 @@ class BlockAllocator:
         self.live_pages = 0
         self.promised_pages = 0
         """Pages that reservations may yet ask for."""
-        self.evictions = 0
+        self.max_cached_pages = sys.maxsize
+        self.evictions = self.n_checkpoints = self.checkpoint_pages = 0
         self.on_evict: Callable[[int], None] = lambda block: None
-        self.before_evict: Callable[[int], None] = lambda block: None
-        """May launch copies of any blocks, and changes no counts."""
 
     @property
     def free_pages(self) -> int:
@@ -72,6 +72,10 @@ class BlockAllocator:
     @property
     def used_pages(self) -> int:
         return self.n_pages - self.free_pages
+
+    @property
+    def cached_pages(self) -> int:
+        return self.used_pages - self.live_pages
 
     @property
     def obtainable(self) -> int:
@@ -84,6 +88,17 @@ class BlockAllocator:
     def room_below(self, priority: int) -> int:
         """The pages to be had without evicting anything of this priority or more."""
         return self.max_pages - self.used_pages + sum(self.queues.pages[:priority])
+
+    def first_out(self, n_pages: int, spared: Container[int] = ()) -> set[int]:
+        """The needed blocks that taking so many pages would evict."""
+        blocks, n_pages = set(), n_pages - self.room_below(Priority.NEEDED)
+        for block, size in self.queues.in_order():
+            if n_pages <= 0:
+                break
+            if block not in spared:
+                blocks.add(block)
+                n_pages -= size
+        return blocks
 
     def shared(self, block: int) -> bool:
         return self.ref_count.item(block) > 1 or self.cache_count.item(block) > 0
@@ -107,14 +122,21 @@ class BlockAllocator:
         self._kind[block] = kind
         self.size[block], self.ref_count[block], self.priority[block] = n_pages, 1, Priority.MIDDLE
         self.live_pages += n_pages
+        if kind == BYTES:
+            self.n_checkpoints += 1
+            self.checkpoint_pages += n_pages
         return block
 
     def evict_down_to(self, n_pages: int) -> None:
         while self.used_pages > n_pages:
-            self.evictions += 1
-            block = self.queues.next_out(self.max_pages)
-            self.before_evict(block)
-            self.revoke(block)
+            self.evict(self.next_out())
+
+    def next_out(self) -> int:
+        return self.queues.next_out(min(self.max_pages, self.max_cached_pages))
+
+    def evict(self, block: int) -> None:
+        self.evictions += 1
+        self.revoke(block)
 
     def revoke(self, block: int) -> None:
         """Take a block from all who cache it."""
@@ -131,6 +153,9 @@ class BlockAllocator:
         self._free_pages += self.pages_of(block)[::-1].tolist()
         self._free_blocks.append(block)
         self._long.pop(block, None)
+        if self._kind.item(block) == BYTES:
+            self.n_checkpoints -= 1
+            self.checkpoint_pages -= self.size.item(block)
         self.size[block] = 0
 
     def _enqueue(self, block: int) -> None:
@@ -235,6 +260,8 @@ class BlockAllocator:
         self._long = {block: pages for block, pages in self._long.items() if self.size[block]}
         self._find_free()
         self.live_pages = int(self.size[self.ref_count > 0].sum())
+        checkpoints = self.size[(self._kind == BYTES) & ~unheld]
+        self.n_checkpoints, self.checkpoint_pages = len(checkpoints), int(checkpoints.sum())
         queued = np.flatnonzero((self.ref_count == 0) & ~unheld).tolist()
         self.queues = self.queues.rebuilt(
             {block: (self.priority.item(block), self.size.item(block)) for block in queued}

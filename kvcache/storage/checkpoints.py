@@ -14,11 +14,6 @@ from .priority import Priority
 from .rows import Checkpoint, PagedRow
 
 
-def has_room(pool: BlockPool, n_pages: int, priority: Priority) -> bool:
-    """A checkpoint that a continuation needs may evict anything, and any other only its like."""
-    return pool.spare_room(n_pages, max(priority + 1, Priority.LIKELY))
-
-
 def store(
     pool: BlockPool,
     row: PagedRow,
@@ -36,7 +31,8 @@ def store(
     end = max(offsets[-1], row.landmarks.prompt_end)
     dropped = recurrence.dispensable(offsets, [end], protected, row.landmarks.reused)
     n_pages = pool.arenas.pages_for(arrays)
-    if not has_room(pool, n_pages, priority):
+    # One that a continuation needs may evict anything, and any other only its like.
+    if not pool.spare_room(n_pages, max(priority + (not row.landmarks.guess), Priority.LIKELY)):
         return False
     row.keep_checkpoints([checkpoint for checkpoint in kept if checkpoint.offset not in dropped])
     block = np.array([blocks.allocate(n_pages, BYTES)])

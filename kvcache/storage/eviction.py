@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from ..spec import recurrence
 from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
 from .blocks import NONE
+from .hits import Hit
 from .prefixes import PrefixIndex
 from .priority import Priority
 from .rows import Landmarks
@@ -83,6 +84,14 @@ def rate(index: PrefixIndex, line: list[Node], text: bytes, landmarks: Landmarks
                 last_served = position + retention.span
                 priority = priorities.get(number) or _for_an_edit(last_served, landmarks.turn, end)
                 allocator.rate(block, priority)
+
+
+def rate_guess(index: PrefixIndex, hit: Hit) -> None:
+    """Lift what the hit on a guess needs to LIKELY. Nothing else changes its priority."""
+    state = [hit.checkpoint.block] if hit.checkpoint else []
+    for block in (*state, *(block for own in hit.blocks for block in reversed(own))):
+        if index.allocator.priority[block] < Priority.LIKELY:
+            index.allocator.rate(block, Priority.LIKELY)
 
 
 def _thinned(

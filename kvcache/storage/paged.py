@@ -10,6 +10,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..errors import KVCacheError
 from ..spec.lengths import SequenceLengths
 from ..spec.origin import Origin
 from ..spec.retention import BLOCK_TOKENS, n_blocks
@@ -118,6 +119,7 @@ class PagedStore(Store):
     def runs(self, layer: int, row: int, positions: range) -> list[Run]:
         if not positions:
             return []
+        self._require_trusted(row)
         kind, geometry = self.layout.kind_of[layer], self.arenas.geometry
         table, size = self._tables[kind][row], geometry.packings[kind].piece_tokens
         first, stop = positions.start // BLOCK_TOKENS, n_blocks(positions.stop)
@@ -139,6 +141,12 @@ class PagedStore(Store):
     def allocate(self, starts: Sequence[int], counts: Sequence[int], capacity: int) -> None:
         if self._allocated == (starts, counts):
             return
+        self.pool.n_steps += 1
+        if self.arenas.errors.count:
+            for row, start in enumerate(starts):
+                if not start:
+                    self.rows[row].device_errors = self.arenas.errors.count
+                self._require_trusted(row)
         with self.pool.changing():
             needs = self._needs(starts, counts)
             if needs:
@@ -155,6 +163,13 @@ class PagedStore(Store):
                 self._rate_new(need)
             self._note_weights(starts, counts)
         self._allocated = starts, counts
+
+    def _require_trusted(self, row: int) -> None:
+        if self.rows[row].device_errors != self.arenas.errors.count:
+            raise KVCacheError(
+                f"The device has failed since row {row} of this cache began, so its keys and "
+                "values may be wrong. Call reset() or open a new cache, and feed the tokens again."
+            )
 
     def _note_weights(self, starts: Sequence[int], counts: Sequence[int]) -> None:
         for row, origin in enumerate(self.origins):

@@ -1,35 +1,17 @@
 """The prefix index: which stored tokens can be reused, and what an eviction takes with it."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
+from ..spec.retention import BLOCK_TOKENS, Retention
 from .blocks import NONE, BlockAllocator, Blocks
+from .hits import Hit, Reason, Stored
 from .priority import Priority
-from .rows import Checkpoint
-from .tree import BLOCK_BYTES, WIDTH, Ending, Key, Node, checkpoints_on, tail, walk
+from .rows import Checkpoint, Ending
+from .tree import BLOCK_BYTES, WIDTH, Key, Node, tail, walk
 
 _EVICTED_STARTS = 4096  # so many are remembered, only to tell an eviction from a new prompt
-
-Reason = Literal["whole", "new", "differs", "evicted", "no checkpoint"]
-
-
-@dataclass
-class Hit:
-    n_tokens: int
-    n_matched: int
-    """The tokens in common with a stored sequence, which may have lost rows that they need."""
-    reason: Reason
-    line: list[Node]
-    differs: bool
-    """Whether a stored sequence goes on otherwise after those."""
-    checkpoint: Checkpoint | None = None
-    blocks: list[list[int]] = field(default_factory=list)
-    """Per kind, what the sequence refers to: the kept blocks, then those from `oldest` on."""
-    oldest: list[int] = field(default_factory=list)
 
 
 class PrefixIndex:
@@ -41,45 +23,47 @@ class PrefixIndex:
         """Whether some prompt has rewritten a reply, as those of reasoning models do each turn."""
         self.endings: dict[tuple[Key, bytes], Ending] = {}
         """The last of each recent conversation, by its tree and the end of its first prompt."""
+        self.saved: dict[int, int] = {}
+        """For each block that is on disk too, the serial number of the first file that had it."""
+        self.before_evict: Callable[[int], object] = lambda block: None
+        """May launch copies of any blocks, and changes no counts."""
         self._roots: dict[Key, Node] = {}
         self._holders: dict[int, list[Node]] = {}
         self._evicted_starts: dict[tuple[Key, bytes], None] = {}
         allocator.on_evict = self._evict
 
-    def line(self, key: Key, text: bytes) -> tuple[list[Node], int]:
-        return walk(self._roots.get(key) or Node(b"", [], None, key), text)
+    def stored(self, key: Key, text: bytes) -> Stored:
+        root = self._roots.get(key) or Node(b"", [], None, key)
+        return Stored(self.retentions, self.recurrent, text, *walk(root, text))
 
     def holds(self, node: Node, block: int) -> bool:
         """Whether a node that was found earlier is still in a tree, with this block."""
         return node in self._holders.get(block, ())
 
-    def find(self, text: bytes, key: Key) -> Hit:
-        """The longest prefix of these tokens for which every layer has what it needs."""
-        line, matched = self.line(key, text)
-        reason = self._why_no_more(line, matched, text)
-        hit = Hit(matched, matched, reason, line, reason == "differs")
-        while True:
-            if self.recurrent:
-                found = next(checkpoints_on(line, text, hit.n_tokens), None)
-                hit.checkpoint = found[1] if found else None
-                if (offset := found[1].offset if found else 0) < hit.n_tokens:
-                    hit.n_tokens, hit.reason = offset, "no checkpoint"
-            if (gap := self._last_gap(line, hit.n_tokens)) is None:
-                break
-            hit.n_tokens, hit.reason = gap * BLOCK_TOKENS, "evicted"
+    def has_checked(self, block: int) -> bool:
+        """Whether all of a block is in a tree, and so is known to be finite."""
+        nodes = self._holders.get(block, ())
+        return any(len(n.tokens) == BLOCK_BYTES or block not in n.blocks for n in nodes[:1])
 
-        path, end = line[1:], n_blocks(hit.n_tokens)
-        for kind, retention in enumerate(self.retentions):
-            # The rollback slack behind the window is welcome, but not needed.
-            kept, needed = retention.blocks_to_continue(hit.n_tokens)
-            oldest = retention.oldest_held(hit.n_tokens)
-            for number in range(max(oldest // BLOCK_TOKENS, kept.stop), needed.start):
-                if path[number].blocks[kind] == NONE:
-                    oldest = (number + 1) * BLOCK_TOKENS
-            nodes = path[: kept.stop] + path[max(kept.stop, oldest // BLOCK_TOKENS) : end]
-            hit.blocks.append([node.blocks[kind] for node in nodes])
-            hit.oldest.append(oldest)
-        return hit
+    def unsaved(self) -> list[int]:
+        """The blocks that only memory has, by priority and then with the newest last."""
+        blocks = (block for block in self._holders if block not in self.saved)
+        return sorted(blocks, key=self.allocator.priority.item)
+
+    def sequence_to(self, block: int) -> tuple[Key, bytes] | None:
+        """The tokens up to the end of a block or a checkpoint, if it is still in a tree."""
+        if not (nodes := self._holders.get(block)):
+            return None
+        parts = [end for end, c in nodes[0].checkpoints.items() if c.block == block]
+        node: Node | None = nodes[0]
+        while node is not None:
+            parts.append(node.tokens)
+            node = node.parent
+        return nodes[0].key, b"".join(reversed(parts))
+
+    def find(self, key: Key, text: bytes) -> Hit:
+        stored = self.stored(key, text)
+        return Hit(stored, self._why_no_more(stored.line, stored.n_matched, text))
 
     def _why_no_more(self, line: list[Node], matched: int, text: bytes) -> Reason:
         if matched * WIDTH == len(text):
@@ -93,56 +77,60 @@ class PrefixIndex:
         goes_on = len(line[-1].tokens) > n_in_block * WIDTH if n_in_block else parent.children
         return "differs" if goes_on else "new"
 
-    def _last_gap(self, line: list[Node], n_tokens: int) -> int | None:
-        """A block that a sliding layer would need at this offset, and has lost."""
-        for kind, retention in enumerate(self.retentions):
-            if retention.bounded:
-                kept, recent = retention.blocks_to_continue(n_tokens)
-                for number in (*kept, *reversed(recent)):
-                    if line[number + 1].blocks[kind] == NONE:
-                        return number
-        return None
-
     def add(
         self,
-        text: bytes,
         key: Key,
+        text: bytes,
         blocks: Sequence[Sequence[int]],
         checkpoints: Sequence[Checkpoint],
+        n_exact: int = 0,
+        guess: bool = False,
     ) -> list[Node]:
-        """Cache a sequence's blocks, given per kind, where the index has none. Returns its line."""
+        """Cache a sequence's blocks, given per kind, where the index has none. Returns its line.
+
+        Two computations of the same tokens round differently. So those for the first `n_exact`
+        tokens replace what the index has.
+        """
         line = [self._roots.setdefault(key, Node(b"", [], None, key))]
         for number, own in enumerate(zip(*blocks, strict=True)):
             tokens = text[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]
-            line.append(self._child(line[-1], tokens, own))
+            exact = number * BLOCK_TOKENS < n_exact
+            line.append(self._child(line[-1], tokens, list(own), exact, guess))
         for checkpoint in checkpoints:
             node, end = line[checkpoint.offset // BLOCK_TOKENS], tail(text, checkpoint.offset)
-            if end not in node.checkpoints:
+            old = node.checkpoints.get(end)
+            if old is None or checkpoint.offset <= n_exact:
                 node.checkpoints[end] = checkpoint
-                self._hold(node, checkpoint.block)
+                self._swap(node, old.block if old else NONE, checkpoint.block)
         self._prune(line[-1])
         return line
 
-    def _hold(self, node: Node, block: int) -> None:
-        self._holders.setdefault(block, []).append(node)
-        self.allocator.cache(block)
+    def _swap(self, node: Node, old: int, new: int) -> None:
+        if old != new:
+            self._holders.setdefault(new, []).append(node)
+            self.allocator.cache(new)
+            if old != NONE:
+                self._let_go(node, old)
 
-    def _child(self, parent: Node, tokens: bytes, blocks: Sequence[int]) -> Node:
+    def _child(
+        self, parent: Node, tokens: bytes, blocks: list[int], exact: bool, guess: bool
+    ) -> Node:
         place = parent.place_of(tokens)
         node = parent.children[place] if place < len(parent.children) else None
-        if node is not None and node.tokens.startswith(tokens) and NONE not in node.blocks:
-            return node
-        if node is None or node.tokens != tokens:
-            node, had = Node(tokens, list(blocks), parent, parent.key), [NONE] * len(blocks)
+        longer = node is not None and node.tokens.startswith(tokens) and NONE not in node.blocks
+        if node is None or not (node.tokens == tokens or (longer and not exact)):
+            node = Node(tokens, blocks, parent, parent.key, superseded=guess, guess=guess)
             parent.children.insert(place, node)
-        else:
-            had = node.blocks
-            node.blocks = [
-                new if old == NONE else old for old, new in zip(had, blocks, strict=True)
-            ]
-        for old, new in zip(had, node.blocks, strict=True):
-            if old != new:
-                self._hold(node, new)
+            for block in blocks:
+                self._swap(node, NONE, block)
+        elif node.tokens == tokens and (had := node.blocks) != blocks:
+            pairs = zip(had, blocks, strict=True)
+            node.blocks = [b if a == NONE or (exact and b != NONE) else a for a, b in pairs]
+            for old, new in zip(had, node.blocks, strict=True):
+                self._swap(node, old, new)
+        if guess:
+            return node
+        node.guess, parent.latest = False, node if exact else parent.latest
         before = parent.children[place - 1] if place else None
         if before and tokens.startswith(before.tokens):  # A part-filled block that this continues.
             node.ending = node.ending or before.ending
@@ -162,9 +150,12 @@ class PrefixIndex:
             node = self._holders[block][-1]
             if block in node.blocks and not self.retentions[node.blocks.index(block)].bounded:
                 # Without one global block, nothing after it can be used.
+                for lost in (own for below in node.subtree() for own in below.held()):
+                    self.before_evict(lost)
                 self._remove(node, evicted=True)
                 self._prune(node.parent, evicted=True)
             else:
+                self.before_evict(block)
                 self.forget(node, block)
                 self._prune(node, evicted=True)
 
@@ -177,6 +168,7 @@ class PrefixIndex:
     def _let_go(self, node: Node, block: int) -> None:
         self._holders[block].remove(node)
         if not self._holders[block]:
+            self.saved.pop(block, None)
             del self._holders[block]
         self.allocator.uncache([block])
 
@@ -184,6 +176,7 @@ class PrefixIndex:
         if (parent := top.parent) is None:
             del self._roots[top.key]
         else:
+            parent.latest = None if parent.latest is top else parent.latest
             del parent.children[parent.place_of(top.tokens)]
             if evicted:
                 parent.evicted = top.tokens
@@ -194,7 +187,8 @@ class PrefixIndex:
         for node in top.subtree():
             for block in node.held():
                 self._let_go(node, block)
-            node.children, node.blocks, node.checkpoints = [], [NONE] * len(node.blocks), {}
+            node.children, node.latest, node.checkpoints = [], None, {}
+            node.blocks = [NONE] * len(node.blocks)
 
     def _prune(self, node: Node | None, evicted: bool = False) -> None:
         while node is not None and not node.children and all(b == NONE for b in node.blocks):
@@ -209,11 +203,6 @@ class PrefixIndex:
             if namespaces is None or key[1] in namespaces:
                 self._remove(root)
 
-    def checkpoint_blocks(self) -> list[int]:
-        if not self.recurrent:
-            return []
-        return [block for block, nodes in self._holders.items() if block not in nodes[0].blocks]
-
     def recount(self) -> Blocks:
         """The blocks that the trees cache, once for each node."""
         self._holders = {}
@@ -221,4 +210,5 @@ class PrefixIndex:
             for node in root.subtree():
                 for block in node.held():
                     self._holders.setdefault(block, []).append(node)
+        self.saved = {block: n for block, n in self.saved.items() if block in self._holders}
         return np.array([block for block, nodes in self._holders.items() for _ in nodes], np.int64)

@@ -1,6 +1,7 @@
 """What a cached block is good for, and which one goes next."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 from enum import IntEnum
 
 
@@ -13,7 +14,7 @@ class Priority(IntEnum):
     MIDDLE = 2
     NEAR = 3
     LIKELY = 4
-    """Going on from where a prompt ended or was edited."""
+    """Going on from where a prompt ended or was edited, or from a guess."""
     NEEDED = 5
     """Going on from the end of a sequence."""
     TURN = 6
@@ -63,15 +64,10 @@ class Queues:
             return next(iter(needed))
         return next(iter(common))
 
-    def first_needed(self, n_pages: int) -> set[int]:
-        """The needed blocks that would go first, as far as they make up so many pages."""
-        blocks = set()
-        for block, (_, size) in self._queues[Priority.NEEDED].items():
-            if n_pages <= 0:
-                break
-            blocks.add(block)
-            n_pages -= size
-        return blocks
+    def in_order(self) -> Iterator[tuple[int, int]]:
+        """The needed and common blocks with their pages, roughly in the order of their eviction."""
+        for queue in self._queues[Priority.NEEDED :]:
+            yield from ((block, n_pages) for block, (_, n_pages) in queue.items())
 
     def _ages_first(self, *queues: OrderedDict[int, tuple[int, int]]) -> bool:
         needed, common = (self._now - next(iter(queue.values()))[0] for queue in queues)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypedDict
 
-from .prefixes import Reason
+from .hits import Reason
 
 
 class PoolStats(TypedDict):

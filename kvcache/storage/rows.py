@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..spec import recurrence
+from ..spec.retention import BLOCK_TOKENS
 from .block_table import BlockTable
 from .blocks import BlockAllocator, Blocks, real
 
@@ -25,6 +26,17 @@ class Checkpoint(NamedTuple):
         return self.tag & 0xFFFFFFFF
 
 
+@dataclass(eq=False, frozen=True, slots=True)
+class Ending:
+    """Where a reply ended, with the landmarks of its conversation."""
+
+    offset: int
+    prompt_end: int
+    opening: int
+    turn: int
+    last_words: bytes
+
+
 class Landmarks(NamedTuple):
     """Offsets that later prompts are likely to come back to."""
 
@@ -38,10 +50,22 @@ class Landmarks(NamedTuple):
     """Where the prompt ended that began this turn. Since then the conversation has only grown."""
     common: tuple[int, ...] = ()
     """Where other conversations part from this one."""
+    follows: Ending | None = None
+    """That of the stored sequence whose next turn this is."""
+    guess: bool = False
+    """Whether nobody has sent this prompt yet."""
 
     def with_prompt_end(self, offset: int) -> "Landmarks":
         opening, turn = self.opening or offset, self.turn or offset
         return self._replace(prompt_end=offset, opening=opening, turn=turn)
+
+    def n_exact(self, end: int) -> int:
+        """Of a sequence's first `end` tokens, those whose very rows a repeat of its prompt needs.
+
+        One that reused them all has only a copy of their last block, which replaces nothing.
+        """
+        stop = 0 if self.guess else min(self.prompt_end - 1, end) if self.prompt_end else end
+        return stop if self.reused < stop else stop - stop % BLOCK_TOKENS
 
     def checkpoints_wanted(self, start: int, stop: int) -> list[int]:
         branches = self.branch, *self.common, self.turn - recurrence.PROMPT_MARGIN
@@ -65,9 +89,12 @@ class PagedRow:
     checkpoints: tuple[Checkpoint, ...] = ()
     """Cached, and sorted by offset. Some may have been evicted."""
     reservation: Reservation | None = None
+    device_errors: int = 0
+    """How many the pool had seen when this sequence began."""
 
     def fork(self) -> "PagedRow":
         other = PagedRow(self.allocator, [table.fork() for table in self.tables], self.landmarks)
+        other.device_errors = self.device_errors
         if self.checkpoints:
             other.keep_checkpoints(self.surviving_checkpoints())
         return other
@@ -93,7 +120,7 @@ class PagedRow:
         if self.checkpoints and self.checkpoints[-1].offset > offset:
             self.keep_checkpoints([c for c in self.surviving_checkpoints() if c.offset <= offset])
         if offset < self.landmarks.reused:
-            self.landmarks = Landmarks()
+            self.landmarks = Landmarks(guess=self.landmarks.guess)
         self.update_promise(offset)
 
     def pages_to_reach(self, offset: int, stop: int) -> int:

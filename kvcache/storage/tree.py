@@ -11,15 +11,14 @@ a *line* is a root and the nodes below it.
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
-from operator import attrgetter
-from typing import NamedTuple
+from operator import attrgetter, itemgetter
 
 from ..spec.retention import BLOCK_TOKENS
 from .blocks import NONE
-from .rows import Checkpoint
+from .rows import Checkpoint, Ending
 
 WIDTH = array("q").itemsize
 BLOCK_BYTES = BLOCK_TOKENS * WIDTH
@@ -27,15 +26,6 @@ _tokens = attrgetter("tokens")
 
 Key = tuple[str | None, Hashable]
 """The weights and the namespace that a tree belongs to."""
-
-
-class Ending(NamedTuple):
-    """Where a reply ended, with the landmarks of its conversation."""
-
-    offset: int
-    opening: int
-    turn: int
-    last_words: bytes
 
 
 @dataclass(eq=False, slots=True)
@@ -54,6 +44,10 @@ class Node:
     ending: Ending | None = None
     superseded: bool = False
     """Whether every sequence through this node has been rewritten by a later prompt."""
+    guess: bool = False
+    """Whether only guesses go through this node. It then counts as superseded too."""
+    latest: "Node | None" = None
+    """The child that a prompt was last stored through. It wins a tie, so a repeat gets its rows."""
 
     def held(self) -> Iterator[int]:
         yield from (block for block in self.blocks if block != NONE)
@@ -61,6 +55,16 @@ class Node:
 
     def place_of(self, tokens: bytes) -> int:
         return bisect_left(self.children, tokens, key=_tokens)
+
+    def around(self, tokens: bytes) -> list["Node"]:
+        """The children that are nearest to a block, a bounded number of them."""
+        place = self.place_of(tokens)
+        return self.children[max(place - BLOCK_TOKENS, 0) : place + BLOCK_TOKENS]
+
+    def closest(self, tokens: bytes, counts: Callable[["Node"], bool]) -> tuple[int, "Node | None"]:
+        """Of the children that count, the one that shares most of a block, and how much."""
+        near = [(shared_length(n.tokens, tokens), n) for n in self.around(tokens) if counts(n)]
+        return max([(0, None), *near], key=itemgetter(0))
 
     def subtree(self) -> Iterator["Node"]:
         pending = [self]
@@ -87,7 +91,7 @@ def walk(root: Node, text: bytes) -> tuple[list[Node], int]:
             line.append(node := node.children[0])
             continue
         place = node.place_of(wanted)
-        near = node.children[max(place - 1, 0) : place + 1]
+        near = [*filter(None, [node.latest]), *node.children[max(place - 1, 0) : place + 1]]
         node = max(near, key=lambda child: shared_length(child.tokens, wanted), default=node)
         shared = shared_length(node.tokens, wanted) if near else 0
         if shared:
@@ -117,8 +121,7 @@ def branches_on(line: list[Node]) -> list[int]:
     offsets = set()
     for depth, (parent, node) in enumerate(pairwise(line)):
         if len(parent.children) > 1:
-            first, place = depth * BLOCK_TOKENS, parent.place_of(node.tokens)
-            near = parent.children[max(place - BLOCK_TOKENS, 0) : place + BLOCK_TOKENS]
+            first, near = depth * BLOCK_TOKENS, parent.around(node.tokens)
             offsets |= {first + shared_length(n.tokens, node.tokens) for n in near if n is not node}
     return sorted(offsets - {0})
 

@@ -314,3 +314,14 @@ def test_a_config_that_cannot_be_sized(plan, config, message):
 
 def test_a_missing_file(plan, tmp_path):
     assert "no file or folder" in plan(LLAMA, path=tmp_path / "absent.json")
+
+
+def test_sizes_in_millions_and_in_per_cent(plan, monkeypatch):
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 2**25})
+    output = plan(LLAMA, "--context", "1M", "--budget", "50%").text
+    assert "At 1,048,576 tokens" in output and "Longest context in 16.0 MiB" in output
+    shape = {"n_layers": 1, "n_kv_heads": 1, "head_dim": 16, "grow": True}
+    assert Pool(**shape, max_bytes="12.5 %").max_bytes == 2**22
+    for wrong in "101%", "0%", "5k%":
+        with pytest.raises(ValueError, match="`max_bytes`"):
+            Pool(**shape, max_bytes=wrong)

@@ -11,12 +11,23 @@ from pathlib import Path
 
 import mlx.core as mx
 import pytest
-from disk_support import after_restart, files, new_pool, reused, settle, size_of, store, text, turn
+from disk_support import (
+    after_restart,
+    files,
+    flushed_and_killed,
+    new_pool,
+    reused,
+    settle,
+    size_of,
+    store,
+    text,
+    turn,
+)
 from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
 from kvcache.cli.main import main
-from kvcache.disk import backlog, file_format, folder, progress, restore, tier
+from kvcache.disk import backlog, file_format, folder, prefetch, progress, restore, tier, writer
 
 TOKENS = text(0, 700)
 
@@ -126,7 +137,7 @@ def test_tokens_are_compared_whatever_the_index_says(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("shape", "kind"), [("recurrent", file_format.STATE), ("sliding", 0)])
 def test_damaged_state_falls_back_to_older_state(tmp_path, shape, kind):
-    with new_pool(tmp_path, shape) as pool:
+    with flushed_and_killed(tmp_path, shape) as pool:
         turn(pool, TOKENS[:400], TOKENS[400:])
     last = [p for p in files(tmp_path) if file_format.read_head(str(p)).label.kind == kind][-1]
     last.write_bytes(flipped(last.read_bytes(), -100))
@@ -313,11 +324,11 @@ def test_nobody_waits_for_a_disk_that_hangs(tmp_path, monkeypatch, caplog, hangs
     owner, name = (folder.Folder, hangs[7:]) if "." in hangs else (file_format, hangs)
     freed, action = threading.Event(), getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a: freed.wait(60) and action(*a))
-    limit = {"existing_index": (tier, "SEARCH_SECONDS"), "read_segment": (restore, "GRACE")}
+    limit = {"existing_index": (prefetch, "SEARCH_SECONDS"), "read_segment": (restore, "GRACE")}
     for setting in limit.get(name, (tier, "STALL_SECONDS")), (tier, "STALL_SECONDS"):
         monkeypatch.setattr(*setting, 0.1)
     monkeypatch.setattr(backlog, "RESCUE_BYTES", 0)
-    monkeypatch.setattr(tier, "WAY_SECONDS", 0.1)
+    monkeypatch.setattr(writer, "WAY_SECONDS", 0.1)
     pool, began = new_pool(tmp_path, max_bytes=2**18), time.monotonic()
     try:
         assert turn(pool, TOKENS) == (699 if name == "put" else 0)

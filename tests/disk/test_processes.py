@@ -21,6 +21,7 @@ TOKENS = text(0, 300)
 PROGRAM = """
 import os, signal, sys, time
 from disk_support import new_pool, text, turn
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 pool = new_pool(sys.argv[1], "recurrent")
 turn(pool, text(0, 300)[:250], text(0, 300)[250:])
 if number := int(sys.argv[2]):
@@ -32,7 +33,7 @@ if number := int(sys.argv[2]):
 """
 
 
-@pytest.mark.parametrize("number", [0, signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [0, signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_every_orderly_end_flushes(tmp_path, number):
     ended = subprocess.run(
         [sys.executable, "-c", PROGRAM, tmp_path, str(int(number))],
@@ -40,7 +41,7 @@ def test_every_orderly_end_flushes(tmp_path, number):
         capture_output=True,
         timeout=50,
     )
-    assert ended.returncode == -number, ended.stderr
+    assert ended.returncode == (128 + number if number == signal.SIGHUP else -number), ended.stderr
     assert after_restart(tmp_path, TOKENS, "recurrent") == 300
 
 
@@ -51,6 +52,19 @@ def test_a_programs_own_handler_is_left_alone(tmp_path):
         assert signal.getsignal(signal.SIGTERM) is print
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def test_the_last_pool_to_close_gives_the_signals_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvcache.disk.exits._open", set())
+    before = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        for pool in [new_pool(tmp_path), new_pool(tmp_path)]:
+            assert signal.SIG_DFL not in map(signal.getsignal, before)
+            pool.close()
+        assert set(map(signal.getsignal, before)) == {signal.SIG_DFL}
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def test_killed_writers_leave_only_right_rows(tmp_path):

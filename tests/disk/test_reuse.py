@@ -103,10 +103,10 @@ def test_a_longer_match_in_memory_without_its_window_does_not_hide_the_disks(tmp
     store(tmp_path, TOKENS[:300], shape)
     with new_pool(tmp_path, shape) as pool:
         with pytest.MonkeyPatch.context() as unseen:
-            unseen.setattr(pool, "_disk", None)
+            unseen.setattr(pool, "_tier", None)
             turn(pool, TOKENS)
         index = pool._block_pool.index
         with pool._block_pool.lock, pool._block_pool.changing():
-            for node in index.line(("tiny", None), np.array(TOKENS).tobytes())[0][1:30]:
+            for node in index.stored(("tiny", None), np.array(TOKENS).tobytes()).line[1:30]:
                 index.forget(node, node.blocks[0])
         assert pool.lookup(TOKENS[:400]).n_from_disk == reused(pool, TOKENS[:400]) == 300

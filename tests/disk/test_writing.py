@@ -12,6 +12,7 @@ from disk_support import (
     after_restart,
     feed,
     files,
+    flushed_and_killed,
     new_pool,
     reused,
     settle,
@@ -25,7 +26,7 @@ from interrupts import interrupt_everywhere
 from support import assert_counts_agree, assert_no_page_is_lost
 
 from kvcache import CacheOverflowError
-from kvcache.disk import backlog, file_format, tier
+from kvcache.disk import backlog, file_format, writer
 
 TOKENS = text(0, 700)
 
@@ -51,7 +52,7 @@ def test_only_the_whole_spans_of_a_prompt_are_written_at_once(tmp_path):
     assert last.n_bytes == (703 - 688) * 256  # From the start of the part-filled block.
 
 
-def test_the_writer_rests_for_having_held_the_pool(tmp_path, monkeypatch):
+def test_the_writer_rests_for_having_held_the_pool_only_while_caches_decode(tmp_path, monkeypatch):
     copy, copied_at = backlog.Backlog.copy, []
 
     def slow_copy(*arguments):
@@ -60,14 +61,20 @@ def test_the_writer_rests_for_having_held_the_pool(tmp_path, monkeypatch):
         return copy(*arguments)
 
     monkeypatch.setattr(backlog.Backlog, "copy", slow_copy)
+    monkeypatch.setattr(writer, "_LOOK_SECONDS", 1.0)
     with new_pool(tmp_path) as pool:
         live, _ = pool.open()
-        for seed in (1, 2):
-            turn(pool, text(seed, 300))
-        settle(pool)
+        turn(pool, text(1, 600))
+        while len(copied_at) < 2:
+            feed(pool, live, text(2, live.offsets[0] + 1))
+            time.sleep(0.05)
         assert copied_at[1] - copied_at[0] >= 40 * 0.02
-        assert pool.flush() and after_restart(tmp_path, text(2, 300)) == 300
-        del live
+        monkeypatch.setattr(writer, "_LOOK_SECONDS", 0.01)
+        monkeypatch.setattr(writer, "_PAUSE", 10**6)
+        monkeypatch.setattr(writer, "_LONGEST_REST", 10**6)
+        turn(pool, text(3, 1024))
+        settle(pool)  # The live cache is idle now, or this would never end.
+        assert after_restart(tmp_path, text(3, 1024)) == 1024
 
 
 def test_quick_turns_write_no_state_until_the_conversation_is_idle(tmp_path, monkeypatch):
@@ -86,7 +93,7 @@ def test_quick_turns_write_no_state_until_the_conversation_is_idle(tmp_path, mon
         del busy
         time.sleep(0.1)
         settle(pool)
-        assert checkpoints(tmp_path) == [202, 220]
+        assert checkpoints(tmp_path) == [22, 52, 172, 202, 220]  # The first three are branches.
 
 
 def test_a_conversation_that_is_never_idle_still_gets_a_checkpoint(tmp_path):
@@ -112,7 +119,7 @@ def test_a_shared_start_outlasts_the_conversations_on_it(tmp_path, shape):
 def test_a_branch_that_only_the_disk_knows_gets_its_state(tmp_path, shape):
     system = TOKENS[:333]
     for seed, expected in enumerate([0, 0, 333]):
-        with new_pool(tmp_path, shape) as pool:
+        with flushed_and_killed(tmp_path, shape) as pool:
             prompt = system + text(10 + seed, 900)
             found = pool.lookup(prompt)
             assert found.n_matched == (333 if seed else 0)
@@ -159,14 +166,14 @@ def test_what_waits_outside_the_pool_is_bounded(tmp_path, monkeypatch):
     with new_pool(tmp_path, max_bytes=2**18) as pool, pool._block_pool.lock:
         for seed in range(6):
             turn(pool, text(seed, 512), checked=False)
-        tasks = [task for job in pool._disk.writer.backlog.jobs for task in job.tasks]
-        assert sum(task.copy.n_bytes for task in tasks if task.copy) == 2**17
+        copies = [write.copy for r in pool._disk.writer.backlog.released for write in r.owed]
+        assert sum(size for copy in copies if copy for _, size in copy.parts) == 2**17
 
 
 @pytest.mark.parametrize("how", ["open", "max_bytes"])
 def test_a_quick_disk_is_given_time_before_a_large_eviction(tmp_path, monkeypatch, how):
     monkeypatch.setattr(backlog, "RESCUE_BYTES", 0)
-    monkeypatch.setattr(tier, "WAY_SECONDS", 60)
+    monkeypatch.setattr(writer, "WAY_SECONDS", 60)
     with new_pool(tmp_path, "sliding", max_bytes=2**17) as pool:
         turn(pool, TOKENS[:400], TOKENS[400:])
         if how == "open":
@@ -237,7 +244,7 @@ def test_an_interrupt_leaves_a_pool_with_a_disk_sound(tmp_path):
     def set_up():
         """The chat is only on disk, and memory is full of what is not written yet."""
         with pool._block_pool.lock, pool._block_pool.changing():
-            writer.backlog.forget(None)
+            writer.backlog.drop(writer.backlog.released)
             pool._block_pool.index.clear(None)
         with pool._block_pool.lock:
             for _ in range(3):

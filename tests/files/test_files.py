@@ -1,10 +1,13 @@
 import contextlib
+import errno
 import json
+import os
 import random
 import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -238,3 +241,22 @@ def test_arrays_come_back_from_an_npz_file(tmp_path):
         "print(kvcache.KVCache.from_arrays(mx.load(sys.argv[1]), 'ops').offsets)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, path], timeout=60) == b"[3]\n"
+
+
+@pytest.mark.parametrize("code", [0, errno.ENOTSUP, errno.EIO])
+def test_on_a_mac_a_save_reaches_the_drive_itself(tmp_path, monkeypatch, code):
+    synced = []
+
+    def full_sync(descriptor, command):
+        synced.append((command, os.fstat(descriptor).st_ino, (tmp_path / "a.safetensors").exists()))
+        if code:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(files, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full_sync))
+    if code == errno.EIO:
+        with pytest.raises(KVCacheError, match="Input/output error"):
+            new_cache().save(tmp_path / "a")
+    else:
+        new_cache().save(tmp_path / "a")
+        file, folder = (path.stat().st_ino for path in (tmp_path / "a.safetensors", tmp_path))
+        assert synced == [(51, file, False), (51, folder, True)]

@@ -5,9 +5,10 @@ import random
 import mlx.core as mx
 import pytest
 from engine import Engine, assert_same_state, state, text
+from interrupts import _traced
 from support import assert_no_page_is_lost
 
-from kvcache import KVCache
+from kvcache import KVCache, Pool
 
 
 def hybrid(max_bytes=2**24, **options):
@@ -17,7 +18,7 @@ def hybrid(max_bytes=2**24, **options):
 def test_state_comes_back_bit_for_bit_with_a_hit(target):
     engine = hybrid(windows=[None, 20, 20], target=target)
     cache = engine.feed(engine.pool.open()[0], text(0, 50))
-    raw = mx.random.randint(-(2**31), 2**31 - 1, (3, 700))
+    raw = mx.random.randint(-(2**31), 2**31 - 1, (3, 700)) & ~0x40004000  # All finite.
     arrays = [raw.view(mx.float32).T, mx.array(True), mx.zeros((2, 0)), raw.view(mx.bfloat16)[1]]
     engine.pool.release(cache, text(0, 50), checkpoint=arrays)
     hit, n_reused = engine.pool.open([*text(0, 50), 1])
@@ -99,6 +100,17 @@ def test_the_state_of_running_sequences_is_reported():
     assert pool.stats()["state_bytes"] == 1024
     del caches[0]
     assert pool.stats()["state_bytes"] == 24
+
+
+def test_stats_do_no_more_work_for_more_stored_chats():
+    engine, n_lines = hybrid(), []
+    for chats in range(2), range(2, 40):
+        for seed in chats:
+            engine.serve(text(seed, 40))
+        lines = []
+        _traced(Pool.stats, engine.pool, lines.append)
+        n_lines.append(len(lines))
+    assert n_lines[0] == n_lines[1] and engine.pool.stats()["checkpoints"] == 80
 
 
 def test_bad_checkpoints_are_refused():

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from reference import visible
-from support import BF16, assert_counts_agree, assert_same_bits, to_mlx
+from support import BF16, FINITE, assert_counts_agree, assert_same_bits, to_mlx
 
 from kvcache import CacheOverflowError, Pool, RollbackError
 
@@ -35,7 +35,7 @@ def rows(tokens, layer, namespace):
     sums = list(
         accumulate(tokens, lambda crc, token: zlib.crc32(bytes([token]), crc), initial=start)
     )
-    halves = np.array(sums[1:], np.uint32).view(np.uint16).reshape(1, 1, -1, 2)
+    halves = np.array(sums[1:], np.uint32).view(np.uint16).reshape(1, 1, -1, 2) & FINITE
     return np.tile(halves, 8).view(BF16)
 
 
