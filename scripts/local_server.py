@@ -1,12 +1,15 @@
 """Tiny models on disk, a server for them on a loopback port, and a check of what it answers."""
 
+import argparse
 import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -20,8 +23,12 @@ from mlx_lm.utils import load
 from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from kvcache.cli import serve
+from kvcache.server.serving import Server
+
 ROOT = Path(__file__).parent.parent
 HOST = "127.0.0.1"
+PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 TEMPLATE = "{% for m in messages %}w1 {{ m.content }} {% endfor %}w1"
 
 
@@ -63,7 +70,7 @@ class Reply:
 
     @property
     def error(self) -> str:
-        error = self.body.get("error", "")
+        error = self.body.get("response", self.body).get("error") or ""
         return error if isinstance(error, str) else error["message"]
 
 
@@ -86,6 +93,14 @@ class Client:
     def chat(self, messages: Any, max_tokens: int = 8, **more: Any) -> Reply:
         body = {"messages": messages, "max_tokens": max_tokens} | more
         return finish(self.send(body, "/v1/chat/completions"))
+
+    def start_chat(self, protocol: str, text: str, max_tokens: int, **more: Any) -> Any:
+        """One message of a user's, in any of PATHS."""
+        history, limit = [{"role": "user", "content": text}], "max_tokens"
+        body: dict[str, Any] = {"messages": history, "stream_options": {"include_usage": True}}
+        if protocol == "responses":
+            body, limit = {"input": history}, "max_output_tokens"
+        return self.send(body | {limit: max_tokens} | more, PATHS[protocol])
 
     def get(self, path: str) -> tuple[int, str]:
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=60)) as link:
@@ -124,14 +139,23 @@ def finish(connection: http.client.HTTPConnection) -> Reply:
     events = [json.loads(line) for line in lines]
     reply, words = Reply(response.status, events[-1]), ""
     for event in events:
-        if "usage" in event:
-            reply.reused = event["usage"]["prompt_tokens_details"]["cached_tokens"]
+        whole = event.get("response", event)
+        if usage := whole.get("usage"):
+            details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details")
+            reply.reused = details["cached_tokens"] if details else usage["cache_read_input_tokens"]
+        blocks = [
+            block for item in [whole, *whole.get("output", ())] for block in item.get("content", ())
+        ]
+        if event.get("type") == "content_block_delta":
+            blocks = [event["delta"]]
+        words += "".join(block.get("text", "") for block in blocks)
         for choice in event.get("choices", ()):
             reply.finish_reason = choice["finish_reason"] or reply.finish_reason
             message = choice.get("message") or choice.get("delta") or {}
+            words += " " * (choice["index"] > 0 and "usage" in event)
             words += choice.get("text") or message.get("content") or ""
             reply.logprobs += [x["logprob"] for x in choice.get("logprobs", {}).get("content", ())]
-    reply.tokens = [int(word[1:]) for word in words.split()]
+    reply.tokens = [int(word[1:]) for word in words.split() if re.fullmatch(r"w\d+", word)]
     return reply
 
 
@@ -156,6 +180,27 @@ class Uncached:
         ):
             return f"a log probability is off by {off:.4f}"
         return ""
+
+
+@contextlib.contextmanager
+def server_thread(*flags: Any) -> Iterator[Server]:
+    """The server in this process, once it is healthy."""
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    args = parser.parse_args([*map(str, ["--host", HOST, "--port", 0, *flags])])
+    server = Server(serve.engine_settings(args), serve.server_config(args))
+    thread = threading.Thread(target=server.run, daemon=True)
+    thread.start()
+    try:
+        while thread.is_alive() and not server.healthy:
+            time.sleep(0.005)
+        if not server.healthy:
+            raise RuntimeError("The server did not start.")
+        yield server
+        if not thread.is_alive():
+            raise RuntimeError("The server's engine died.")
+    finally:
+        server.stop()
+        thread.join(60)
 
 
 @contextlib.contextmanager

@@ -1,18 +1,17 @@
 """Servers on a free loopback port: in a thread of this process, or as the real command."""
 
-import argparse
 import contextlib
+import json
 import random
 import threading
 import time
 from unittest import mock
 
-from local_server import HOST, Client, server_process
+from local_server import Client, server_process, server_thread
+from sdk_chats import openai_sdk
 
-from kvcache.cli import serve
 from kvcache.engine.messages import Cancellation
 from kvcache.lm.driver import BatchCache
-from kvcache.server.serving import Server
 
 
 def tokens(n, seed=0):
@@ -62,6 +61,14 @@ class Served(Client):
                 until(lambda size=size: inbox.qsize() >= size)
         return connections
 
+    def send_chat(self, messages, **more):
+        """The whole reply of a chat completion that succeeds."""
+        connection = self.send({"messages": messages} | more, "/v1/chat/completions")
+        with contextlib.closing(connection):
+            body = json.load(response := connection.getresponse())
+        assert response.status == 200, body
+        return body
+
     def pool_bytes(self):
         return sum(pool.nbytes for pool in self.models.budget.pools())
 
@@ -82,37 +89,16 @@ def passes(client):
 
 @contextlib.contextmanager
 def served(model, *flags):
-    parser = argparse.ArgumentParser()
-    serve.add_arguments(parser)
-    args = parser.parse_args([*map(str, ["--model", model, "--host", HOST, "--port", 0, *flags])])
-    started = Server(serve.engine_settings(args), args)
-    thread = threading.Thread(target=started.run, daemon=True)
-    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        thread.start()
-        try:
-            until(lambda: started.healthy or not thread.is_alive())
-            assert started.healthy
-            yield Served(started)
-            assert thread.is_alive(), "the scheduler died"
-        finally:
-            started.stop()
-            thread.join(60)
+    offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with offline, server_thread("--model", model, *flags) as started:
+        yield Served(started)
 
 
 @contextlib.contextmanager
 def server(model, *flags):
     """The command, with OpenAI's own client."""
     with server_process("--model", model, *flags) as (client, _):
-        yield openai_client(client)
-
-
-def openai_client(client):
-    import openai
-
-    url, direct = f"http://{HOST}:{client.port}/v1", openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct
-    )
+        yield openai_sdk(client.port)
 
 
 def chat(client, text, max_tokens=8, **options):

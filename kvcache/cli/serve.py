@@ -3,6 +3,8 @@
 import argparse
 import json
 import logging
+import os
+import re
 from typing import Any
 
 import mlx.core as mx
@@ -28,7 +30,7 @@ _LEAST = {
 
 
 def _size_or_zero(text: str) -> int:
-    return 0 if text == "0" else options.size(text)
+    return 0 if re.fullmatch(r"[0.]+ ?[a-z]*", text, re.I) else options.size(text)
 
 
 def _names(text: str) -> list[str]:
@@ -48,17 +50,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=int, default=8080, help="default: 8080")
     add("--allowed-origins", type=_names, default="*", help="sites that may call it: a,b; or *")
+    add("--api-key", help="required on every route but /health; default: $KVCACHE_API_KEY")
     add("--log-level", choices=_LEVELS, default="INFO")
 
     add = parser.add_argument_group("defaults for requests").add_argument
-    add("--temp", type=float, default=0.0, help="default: 0")
-    add("--top-p", type=float, default=1.0, help="default: 1")
-    add("--top-k", type=int, default=0, help="default: 0, for no limit")
-    add("--min-p", type=float, default=0.0, help="default: 0")
-    add("--max-tokens", type=int, default=512, help="default: 512")
+    add("--temp", type=float, help="default: 0")
+    add("--top-p", type=float, help="default: 1")
+    add("--top-k", type=int, help="default: 0, for no limit")
+    add("--min-p", type=float, help="default: 0")
+    add(
+        "--generation-config",
+        action="store_true",
+        help="take those four from the model's generation_config.json, unless they are given",
+    )
+    add("--max-tokens", type=int, help="default: none for a chat, and 512 for a text completion")
     add("--chat-template", default="", metavar="JINJA", help="in place of the model's")
-    add("--use-default-chat-template", action="store_true", help="for a model that has none")
     add("--chat-template-args", type=json.loads, default={}, metavar="JSON", help="its variables")
+    add(
+        "--use-default-chat-template",
+        action="store_true",
+        help="has no effect: a model without a template always gets a plain one",
+    )
 
     add = parser.add_argument_group("scheduling").add_argument
     add("--decode-concurrency", type=int, default=32, help="replies at a time; default: 32")
@@ -117,6 +129,41 @@ def engine_settings(args: argparse.Namespace) -> Any:
     )
 
 
+def server_config(args: argparse.Namespace) -> Any:
+    from ..server.bodies import Body
+    from ..server.config import ServerConfig
+    from ..server.errors import Refusal
+
+    given = {
+        "temperature": args.temp,
+        "top_p": args.top_p,
+        "top_k": args.top_k,
+        "min_p": args.min_p,
+    }
+    try:
+        Body.read(given | {"chat_template_kwargs": args.chat_template_args})
+    except Refusal as refusal:
+        raise ValueError(f"A default for requests is wrong. {refusal}") from None
+    if (key := os.environ.get("KVCACHE_API_KEY") if args.api_key is None else args.api_key) == "":
+        raise ValueError("The API key is empty. Give one, or leave --api-key and its variable out.")
+    return ServerConfig(
+        model=args.model,
+        adapter=args.adapter_path,
+        draft=args.draft_model,
+        trust_remote_code=args.trust_remote_code,
+        host=args.host,
+        port=args.port,
+        allowed_origins=args.allowed_origins,
+        api_key=key,
+        sampling={name: value for name, value in given.items() if value is not None},
+        use_generation_config=args.generation_config,
+        max_tokens=args.max_tokens,
+        n_draft=args.num_draft_tokens,
+        chat_template=args.chat_template,
+        template_arguments=args.chat_template_args,
+    )
+
+
 def _set_up_process(args: argparse.Namespace) -> None:
     """The log, and the wired limit, which keeps macOS from paging the weights out."""
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
@@ -131,5 +178,5 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
     from ..server.serving import serve
 
     _set_up_process(args)
-    serve(engine_settings(args), args)
+    serve(engine_settings(args), server_config(args))
     return 0

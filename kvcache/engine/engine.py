@@ -65,11 +65,16 @@ class Engine:
         limits = self.models.limits
         return limits if limits is not None and limits.model == key else None
 
-    def submit(self, request: Request, listener: Listener) -> Generation:
-        """Raises RequestError if the model is loaded and cannot take the request."""
+    def submit(
+        self, request: Request, listener: Listener, arrived: float | None = None
+    ) -> Generation:
+        """Raises RequestError if the model is loaded and cannot take the request.
+
+        `arrived` is the time.monotonic() from which the metrics count its wait, if not now.
+        """
         if (limits := self.limits(request.model)) is not None:
             limits.check(request)
-        submission = Submission(next(self._numbers), request, time.monotonic(), listener)
+        submission = Submission(next(self._numbers), request, arrived or time.monotonic(), listener)
         self.scheduler.inbox.put(submission)
         if self._closed:
             self._refuse_unread()

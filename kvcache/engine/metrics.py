@@ -37,7 +37,6 @@ class Metrics:
         self.prefilled = counter("prefilled_tokens", "Tokens prefilled, after pauses too.")
         self.pauses = counter("pauses", "Times that a request gave way for lack of room.")
         self.loads = counter("model_loads", "Times that a model was loaded.")
-        self.replies = counter("replies", "Requests for a completion that have ended.", "outcome")
         self.first_token = Histogram(
             "kvcache_time_to_first_token_seconds",
             "From a request's arrival to its first token.",

@@ -12,6 +12,7 @@ from ..lm import loading
 from ..lm.driver import Copies, Driver
 from ..spec.arguments import show_bytes
 from ..spec.retention import MAX_TOKENS
+from ..spec.sizes import memory_size
 from . import ranks
 from .budget import Budget
 from .errors import ModelNotFoundError, RequestError, TooLongError
@@ -78,8 +79,9 @@ class Models:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.copies = Copies(settings.prompt_cache_size)
+        max_bytes = settings.options.get("max_bytes")
         self.budget = Budget(
-            settings.options.get("max_bytes"),
+            None if max_bytes is None else memory_size("max_bytes", max_bytes),
             settings.prompt_cache_bytes,
             settings.prefill_step_size,
             self.copies,

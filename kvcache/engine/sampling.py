@@ -113,13 +113,22 @@ class Sampler:
         if settings.min_p:
             logprobs = filters.apply_min_p(logprobs, settings.min_p)
         if settings.xtc_probability:
-            state, key = mx.random.split(state)
-            cut = filters.apply_xtc(logprobs, 1.0, settings.xtc_threshold, self._spared)
-            spared = mx.random.uniform(key=key) > settings.xtc_probability
-            logprobs = mx.where(spared, logprobs, cut)
+            logprobs, state = self._exclude_top_choices(logprobs, state)
         if self._top_k:
             logprobs = filters.apply_top_k(logprobs, self._top_k)
         return _choose(logprobs, mx.array(1 / settings.temperature, logprobs.dtype), state)
+
+    def _exclude_top_choices(
+        self, logprobs: mx.array, state: mx.array
+    ) -> tuple[mx.array, mx.array]:
+        """XTC: now and then, of the tokens above a threshold only the least likely stays."""
+        settings, chances = self._settings, mx.softmax(logprobs, axis=-1)
+        state, key = mx.random.split(state)
+        least = mx.where(chances > settings.xtc_threshold, chances, mx.inf).min()
+        excluded = (chances > least) & (mx.random.uniform(key=key) <= settings.xtc_probability)
+        if self._spared:
+            excluded[:, self._spared] = False
+        return mx.where(excluded, -mx.inf, logprobs), state
 
     def accept(self, token: int, draw: Draw) -> None:
         self.state = draw.state

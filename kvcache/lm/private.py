@@ -4,12 +4,11 @@ They may change in any release. `serve` checks them when it starts. `callers` ho
 from mlx-lm's frames.
 """
 
-import argparse
 import importlib
 from importlib.metadata import version
+from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from mlx_lm import utils
@@ -18,23 +17,13 @@ from ..errors import KVCacheError
 from ..spec.versions import TESTED
 
 SERVER_NEEDS = {
-    "mlx_lm.generate": [
-        "make_stop_sequences",
-        "make_text_state_machine",
-        "maybe_quantize_kv_cache",
-        "StopSequences.matcher",
-    ],
+    "mlx_lm.generate": ["maybe_quantize_kv_cache"],
     "mlx_lm.models.cache": ["PromptTrie.search", "PromptTrie.get"],
-    "mlx_lm.utils": ["_download"],
-    "mlx_lm.server": [
-        "APIHandler._set_completion_headers",
-        "APIHandler.handle_completion",
-        "APIHandler.validate_model_parameters",
-        "GenerationContext",
-        "Response",
-        "ResponseGenerator._tokenize",
-        "get_system_fingerprint",
+    "mlx_lm.tokenizer_utils": [
+        "TokenizerWrapper.rfind_think_start",
+        "TokenizerWrapper.tool_parser",
     ],
+    "mlx_lm.utils": ["_download", "_get_classes", "load_adapters", "sharded_load"],
 }
 
 
@@ -69,19 +58,16 @@ def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
     return utils._get_classes(config)  # noqa: SLF001
 
 
-def tokenize(
-    tokenizer: Any, processor: Any, flags: argparse.Namespace, request: Any, args: Any
-) -> tuple[list[int], list[list[int]], str, Any]:
-    """A request's tokens, the same in segments, the state that its reply starts in, its images."""
-    from mlx_lm import server
-
-    generator = SimpleNamespace(model_provider=SimpleNamespace(processor=processor, cli_args=flags))
-    found = server.ResponseGenerator._tokenize(generator, tokenizer, request, args)  # noqa: SLF001
-    tokens, segments, _, state, *images = found  # mlx-lm 0.32.0 takes no images.
-    return tokens, segments, state, images[0] if images else None
+def inner_tokenizer(tokenizer: Any) -> Any:
+    """The transformers tokenizer in a TokenizerWrapper."""
+    return tokenizer._tokenizer  # noqa: SLF001
 
 
-def begin_json(handler: Any, status: int) -> None:
-    """Start an APIHandler's response afresh. It may hold a status line that it has not sent."""
-    handler._headers_buffer = []  # noqa: SLF001
-    handler._set_completion_headers(status)  # noqa: SLF001
+def image_processor(config: dict[str, Any]) -> Any:
+    """The one for a model's config, or None. mlx-lm 0.32.0 takes no images."""
+    if not config.get("vision_config") or not find_spec("mlx_lm.processors"):
+        return None
+    from mlx_lm.processors import load_processor
+
+    model_class = object if "model_file" in config else model_classes(config)[0]
+    return load_processor(model_class.__new__(model_class), config)  # It looks only at the class.

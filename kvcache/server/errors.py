@@ -2,6 +2,8 @@
 
 from ..engine import errors
 
+TOO_LONG = "context_length_exceeded"
+
 
 class Refusal(Exception):
     """Why one request fails, with its HTTP status and OpenAI's code."""
@@ -11,16 +13,19 @@ class Refusal(Exception):
         self.status, self.code = status, code
 
 
-def too_long(message: str) -> Refusal:
-    """Agents compact their history when they see this code."""
-    return Refusal(message, code="context_length_exceeded")
+def too_long(problem: str, flag: str | None) -> Refusal:
+    """Agents compact their history on this error. Some know it by its code, and some by one or
+    the other of the two phrases that it starts with.
+    """
+    advice = f"Shorten it, or raise {flag}." if flag else "Shorten it."
+    message = f"The prompt is too long: it exceeds the context window. {problem} {advice}"
+    return Refusal(message, code=TOO_LONG)
 
 
 def refusal_for(error: errors.EngineError) -> Refusal:
     match error:
         case errors.TooLongError():
-            flag = f"--{error.option.replace('_', '-')}"
-            return too_long(f"{error.problem} Shorten it, or raise {flag}.")
+            return too_long(error.problem, f"--{error.option.replace('_', '-')}")
         case errors.RequestError():
             return Refusal(str(error))
         case errors.ModelNotFoundError():

@@ -1,83 +1,190 @@
-"""From a request's body to checked tokens. This runs in the request's own thread."""
+"""From a query's messages or texts to tokens. This runs in a thread of the request's own."""
 
-import argparse
-import json
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
-import numpy as np
-
 from ..engine.request import Image
-from ..lm import private
-from ..lm.http import make_text_state_machine
+from ..lm.text import ModelText
+from . import history, images
 from .errors import Refusal, too_long
+from .habits import EFFORTS, Habits, n_common
+from .query import ChatMessage, Query
+from .syntax import HARMONY_TEXT, TEXT, Syntax
 from .turns import Turns
 
-_MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 256, 1024, 1024
+MOST_MESSAGES = 4096  # Some templates take time with the square of their number.
+
+log = logging.getLogger("kvcache")
 _CHARACTERS_PER_TOKEN = 32  # Text averages about 4. Past this it is refused without tokenizing.
 _TOKENS_WITHOUT_CAPACITY = 2**18  # stands in for it, in that limit alone
-# These change a tokenizer that all requests share, or what it returns.
-_TOKENIZER_ARGUMENTS = {"truncation", "padding", "max_length", "tokenizer_kwargs", "return_tensors"}
+_TAIL = 11  # tokens, within which a prompt opens the reply's reasoning
+_AFTER_HEADER = 4  # tokens, within which a reply with reasoning leaves one without
+_HARMONY_EFFORTS = "low", "medium", "high"
+# For a model without a template, as mlx-lm's server has it. "stop" follows each message.
+_ROLES = {
+    "system": "ASSISTANT's RULE: ",
+    "user": "USER: ",
+    "assistant": "ASSISTANT: ",
+    "stop": "\n",
+}
 
 
 @dataclass
 class Prompt:
     tokens: list[int]
-    segment_ends: list[int]
-    system_end: int
-    """Where the system prompt ends, or 0."""
-    images: list[Image]
-    text_states: Any
-    first_state: str
-    tokenizer: Any
+    state: str | None = None
+    """The one that the reply starts in, or None if it is plain text."""
+    may_think: bool = False
+    images: Sequence[Image] = ()
+    system_end: int = 0
+    marks: Sequence[int] = ()
+    begun: Sequence[int] = ()
+    """The last tokens, if the reply goes on in the middle of a text."""
+    messages: Sequence[ChatMessage] = ()
 
 
-class Reader:
+class Prompter:
     """Makes the prompts of one model. It holds no weights, and any thread may use it."""
 
-    def __init__(self, tokenizer: Any, processor: Any, flags: argparse.Namespace) -> None:
-        self._tokenizer, self._processor, self._flags = tokenizer, processor, flags
-        self._turns = Turns(tokenizer)
+    def __init__(self, text: ModelText, syntax: Syntax, arguments: dict[str, Any]) -> None:
+        self._tokenizer, self._processor = text.tokenizer, text.processor
+        self._syntax, self._arguments = syntax, arguments
+        self._habits = Habits(text.tokenizer, text.processor and text.processor.image_token)
+        self._turns = Turns(text.tokenizer, syntax.ends)
 
-    def read(self, request: Any, args: Any, salt: str | None, capacity: int | None) -> Prompt:
+    def prompts(self, query: Query, capacity: int | None, hides_tools: bool) -> list[Prompt]:
         """Raises Refusal, and nothing else."""
-        _check_text(request, args, capacity)
+        _check_size(query, capacity)
         try:
-            return self._read(request, args, salt)
-        except json.JSONDecodeError as error:
-            raise Refusal(
-                f"A tool call's `arguments` must be JSON, not {error.doc!r:.60}: {error}."
-            ) from None
+            if query.prompts:
+                encode = self._tokenizer.encode
+                return [Prompt(encode(p) if isinstance(p, str) else p) for p in query.prompts]
+            return [self._chat(query, [] if hides_tools else query.tool_use.tools)]
+        except Refusal:
+            raise
         except Exception as error:  # Templates and tokenizers raise whatever they like.
             raise Refusal(f"The prompt cannot be read: {type(error).__name__}: {error}") from None
 
-    def _read(self, request: Any, args: Any, salt: str | None) -> Prompt:
-        tokens, segments, state, vision = private.tokenize(
-            self._turns.under(salt), self._processor, self._flags, request, args
-        )
-        images = []
-        for start, pixels in zip(vision.starts, vision.pixel_values, strict=True) if vision else ():
-            identity = vision.cache_key[start]
-            size = len(list(takewhile(identity.__eq__, vision.cache_key[start:])))
-            images.append(Image(start, start + size, identity, np.array(pixels)))
-        ends, messages = list(accumulate(map(len, segments))), request.messages
-        return Prompt(
-            tokens=tokens,
-            segment_ends=ends,
-            system_end=ends[0] if len(ends) > 1 and messages[0].get("role") == "system" else 0,
-            images=images,
-            text_states=make_text_state_machine(self._tokenizer, args.stop_words),
-            first_state=state,
-            tokenizer=self._tokenizer,
-        )
+    def _chat(self, query: Query, tools: list[dict[str, Any]]) -> Prompt:
+        messages = history.plain(query.messages, query.separator)
+        if images.urls_in(messages) and self._processor is None:
+            raise Refusal("A message has an image, but the model takes only text.")
+        if tools and not self._habits.tools and query.tool_use.mode != "none":
+            raise Refusal("`tools` cannot be used, since the model's chat template shows none.")
+        if not self._tokenizer.has_chat_template:
+            text = _without_template(messages, query.role_mapping or _ROLES) + query.reply_start
+            return Prompt(self._tokenizer.encode(text), TEXT)
+        messages, options = history.fitted(messages, self._habits), self._options(query, tools)
+        tokenizer = self._turns.under(query.body.cache_salt)
+        options["add_generation_prompt"] = True
+        if urls := images.urls_in(messages):
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            tokens, found = images.with_images(
+                text, urls, tokenizer, self._processor, query.fetches_images
+            )
+            prompt = Prompt(tokens, images=found)
+        else:
+            prompt = Prompt(tokenizer.apply_chat_template(messages, **options))
+            if messages[-1]["role"] == "user":
+                self._mark(prompt, messages, tokenizer, options)
+        prompt.messages, prompt.may_think = messages, options.get("enable_thinking", True)
+        prompt.state = self._syntax.state_after(self._tokenizer.decode(prompt.tokens[-_TAIL:]))
+        if query.reply_start:
+            self._begin_reply(prompt, query.reply_start)
+        return prompt
+
+    def _options(self, query: Query, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        """The template's arguments."""
+        options, effort, thinking = dict(self._arguments), query.effort, query.thinking
+        if query.reply_start or thinking is False:
+            effort, thinking = "none", False
+        elif thinking is None and effort is not None:
+            thinking = effort != "none"
+        if thinking is not None:
+            options["enable_thinking"] = thinking and self._syntax.markers.think is not None
+        if effort is not None:
+            known = _HARMONY_EFFORTS if self._syntax.is_harmony else self._habits.efforts
+            wanted = EFFORTS.index(effort)
+            nearest = min(known, key=lambda e: abs(EFFORTS.index(e) - wanted), default=effort)
+            options["reasoning_effort"] = nearest
+        if tools and not self._habits.tools_without_description:
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        return options | query.body.chat_template_kwargs | {"tools": tools or None}
+
+    def _mark(
+        self, prompt: Prompt, messages: list[ChatMessage], tokenizer: Any, options: dict[str, Any]
+    ) -> None:
+        """Where other prompts may branch off: after the system prompt, and before reasoning."""
+        if system := list(takewhile(lambda message: message["role"] == "system", messages)):
+            alone = [*system, {"role": "user", "content": ""}]
+            tokens = tokenizer.apply_chat_template(
+                alone, **options | {"add_generation_prompt": False}
+            )
+            prompt.system_end = n_common(tokens, prompt.tokens)
+        if self._syntax.markers.think:
+            at = self._tokenizer.rfind_think_start(prompt.tokens, start=len(prompt.tokens) - _TAIL)
+            prompt.marks = [at] if at >= 0 else []
+
+    def _begin_reply(self, prompt: Prompt, text: str) -> None:
+        think = self._syntax.markers.think
+        opening = HARMONY_TEXT if self._syntax.is_harmony else ""
+        if prompt.state != TEXT and not opening:
+            if think is None:
+                raise Refusal("This model cannot go on from an assistant's message at the end.")
+            opening = think[1]
+        prompt.begun = self._tokenizer.encode(opening + text, add_special_tokens=False)
+        prompt.tokens, prompt.state = [*prompt.tokens, *prompt.begun], TEXT
+
+    def why_no_more(self, prompt: Prompt, why: str, differs_at: int | None) -> str:
+        """The engine's reason that no more of a prompt was reused, with the template's part."""
+        if differs_at is None:
+            return why
+        tokens, decode, habits = prompt.tokens, self._tokenizer.decode, self._habits
+        if log.isEnabledFor(logging.DEBUG):
+            near = decode(tokens[max(differs_at - 16, 0) : differs_at + 16])
+            log.debug("The prompt differs in %r", near)
+        if prompt.messages and differs_at in habits.openings:
+            return "nothing stored starts this way"
+        think = self._syntax.markers.think
+        replies = [message for message in prompt.messages if message["role"] == "assistant"]
+        if not replies or not (think or self._syntax.is_harmony):
+            return why
+        header = (
+            habits.reply_header.partition(think[0])[0] if think else habits.reply_header
+        ).strip()
+        ends = range(max(differs_at - _AFTER_HEADER, 0), differs_at + 1)
+        if not header or not any(
+            decode(tokens[max(end - _TAIL, 0) : end]).rstrip().endswith(header) for end in ends
+        ):
+            return why
+        in_loop = prompt.messages[-1]["role"] == "tool"
+        if not (habits.keeps_reasoning_of_calls if in_loop else habits.keeps_reasoning_of_turns):
+            return f"{why}, where the chat template drops the reasoning of an earlier reply"
+        if "reasoning" not in replies[-1]:
+            return f"{why}, where the client sent a reply back without its reasoning"
+        return why
 
 
-def _check_text(request: Any, args: Any, capacity: int | None) -> None:
-    size = _n_characters([*vars(request).values(), args.chat_template_kwargs])
+def _without_template(messages: list[ChatMessage], roles: dict[str, str]) -> str:
+    stop = roles.get("stop", "")
+    turns = [f"{roles.get(message['role'], '')}{message['content']}{stop}" for message in messages]
+    return "".join([*turns, roles.get("assistant", "")]).rstrip()
+
+
+def _check_size(query: Query, capacity: int | None) -> None:
+    if not (query.messages or query.prompts):
+        raise Refusal("The request has no message to reply to.")
+    if (n_messages := len(query.messages)) > MOST_MESSAGES:
+        raise too_long(f"It has {n_messages:,} messages. The limit is {MOST_MESSAGES:,}.", None)
+    written = query.messages, query.tool_use.tools, query.reply_start, query.role_mapping
+    size = _n_characters([*written, query.body.chat_template_kwargs])
+    size = max([size, *map(len, query.prompts)])
     if size > (most := _CHARACTERS_PER_TOKEN * (capacity or _TOKENS_WITHOUT_CAPACITY)):
-        advice = "Shorten it, or raise --capacity." if capacity else "Shorten it."
-        raise too_long(f"The prompt has {size:,} characters. The limit is {most:,}. {advice}")
+        problem = f"It has {size:,} characters. The limit is {most:,}."
+        raise too_long(problem, "--capacity" if capacity else None)
 
 
 def _n_characters(value: Any) -> int:
@@ -87,40 +194,3 @@ def _n_characters(value: Any) -> int:
     if isinstance(value, list | tuple):
         return sum(map(_n_characters, value))
     return len(value) if isinstance(value, str) else 1
-
-
-def check_request(request: Any, args: Any, salt: Any) -> None:
-    """Refuse what mlx-lm's own checks let through, and no model could serve."""
-    messages, stops, template = request.messages, args.stop_words, args.chat_template_kwargs or {}
-    chat = request.request_type == "chat"
-    rules = {
-        "`prompt` must be one string": isinstance(request.prompt, str),
-        "`messages` must not be empty": messages or not chat,
-        "`max_tokens` must be at least 1": args.max_tokens >= 1,
-        "`seed` must be from 0 to 2**64 - 1": 0 <= (args.seed or 0) < 2**64,
-        "`draft_model` must be a string": isinstance(args.model.draft, str | None),
-        "`xtc_threshold` must be at most 0.5": args.sampling.xtc_threshold <= 0.5
-        or not args.sampling.xtc_probability,
-        "`top_k` and `top_logprobs` must be integers, not true": (
-            args.sampling.top_k is not True and args.top_logprobs is not True
-        ),
-        "`logit_bias` must hold numbers below 1e38": all(
-            bias < 1e38 for bias in (args.logits.logit_bias or {}).values()
-        ),
-        f"`cache_salt` must be a string of at most {_LONGEST_SALT} characters": salt is None
-        or (isinstance(salt, str) and len(salt) <= _LONGEST_SALT),
-        f"`stop` must be at most {_MOST_STOPS} strings of {_LONGEST_STOP} characters": (
-            isinstance(stops, list)
-            and len(stops) <= _MOST_STOPS
-            and all(isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops)
-        ),
-        f"`chat_template_kwargs` must be an object without {sorted(_TOKENIZER_ARGUMENTS)}": (
-            isinstance(template, dict) and not template.keys() & _TOKENIZER_ARGUMENTS
-        ),
-    }
-    for name, value in (vars(args.sampling) | vars(args.logits)).items():
-        if name != "logit_bias":
-            rules[f"`{name}` must be a number below 2**31, not {value!r:.30}"] = abs(value) < 2**31
-    for rule, holds in rules.items():
-        if not holds:
-            raise Refusal(f"{rule}.")

@@ -1,87 +1,107 @@
-"""Starting and stopping the server."""
+"""Starting and stopping the server. HTTP has a thread of its own, beside the engine's."""
 
+import asyncio
 import contextlib
-import functools
 import gc
+import ipaddress
 import logging
 import os
 import signal
 import socket
 import threading
-import time
-from http.server import ThreadingHTTPServer
-from socketserver import TCPServer
 from typing import Any
+
+import uvicorn
 
 from ..engine import ranks
 from ..engine.engine import Engine
-from ..engine.models import weight_bytes
-from ..engine.request import ModelKey
+from ..engine.relay import Relay
 from ..engine.settings import Settings
-from ..lm.http import get_system_fingerprint, load_text
+from ..lm.text import system_fingerprint
+from .app import MOST_REQUESTS, App
+from .bodies import DEFAULT_MODEL
+from .catalog import Catalog
+from .config import ServerConfig
 from .errors import Refusal
-from .handler import DEFAULT_MODEL, MOST_REQUESTS, Handler, key_of
-from .prompts import Reader
+from .responder import SILENCE_SECONDS, Backend
 
 log = logging.getLogger("kvcache")
-_LAST_WORDS_SECONDS = 2
+_LAST_WORDS_SECONDS = 2  # Requests that were cut short still have to say so.
 
 
-class _Listener(ThreadingHTTPServer):
-    # With the default of 5, agents that connect together wait a second for TCP to try again.
-    request_queue_size = MOST_REQUESTS
-    server_bind = TCPServer.server_bind  # HTTPServer's looks up a host name, which can take long.
-
-    def __init__(self, host: str, port: int, handler: Any) -> None:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        self.address_family, _, _, _, address = found[0]
-        super().__init__(address, handler)  # type: ignore[arg-type]
+def _listen(host: str, port: int) -> socket.socket:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    family, _, _, _, address = found[0]
+    both = family == socket.AF_INET6 and address[0] == "::" and socket.has_dualstack_ipv6()
+    listener = socket.create_server(address, family=family, dualstack_ipv6=both)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener
 
 
 class Server:
-    def __init__(self, settings: Settings, flags: Any) -> None:
-        self.flags, self.fingerprint = flags, get_system_fingerprint()
-        self.engine = Engine(settings)
-        self.metrics = self.engine.metrics
-        self._latest: tuple[str, Reader] | None = None
-        self.places = threading.Semaphore(MOST_REQUESTS)
+    def __init__(self, settings: Settings, config: ServerConfig) -> None:
+        self._config, self.engine = config, Engine(settings)
+        self._catalog = Catalog(config, self.engine)
         self.healthy = False
-        self._listener, self.port = None, None
-        if ranks.first():
-            handler = functools.partial(Handler, self)
-            self._listener = _Listener(self.flags.host, self.flags.port, handler)
-            self.port = self._listener.server_address[1]
-
-    def reader_for(self, key: ModelKey) -> Reader:
-        latest, loaded = self._latest, self.engine.limits(key) is not None
-        if not loaded:
-            weight_bytes(key)
-        if latest is None or latest[0] != key.model or not loaded:
-            options = {"trust_remote_code": self.flags.trust_remote_code}
-            if self.flags.chat_template:
-                options["chat_template"] = self.flags.chat_template
-            try:
-                reader = Reader(*load_text(key.model, options), self.flags)
-            except Exception as error:
-                raise Refusal(f"The model cannot be loaded: {error}", 404) from None
-            self._latest = latest = key.model, reader
-        return latest[1]
+        self._listener = _listen(config.host, config.port) if ranks.first() else None
+        self.port: int | None = None
+        if self._listener is not None:
+            address, self.port = self._listener.getsockname()[:2]
+            if config.api_key is None and not ipaddress.ip_address(address).is_loopback:
+                log.warning(
+                    "Other machines can reach %s, and any client may make the server load models "
+                    "and fetch images. Give it an --api-key.",
+                    address,
+                )
 
     def run(self) -> None:
         """Serve until stop(). The models live and die in the thread that calls this."""
         with contextlib.ExitStack() as stack:
-            if (listener := self._listener) is not None:
-                stack.callback(listener.server_close)
-                threading.Thread(target=listener.serve_forever, args=[0.05], daemon=True).start()
-                stack.callback(listener.shutdown)
+            if self._listener is not None:
+                stack.enter_context(self._listener)
+                stack.enter_context(self._http(self._listener))
             stack.callback(self._close)
-            if self.flags.model is not None:
-                self.engine.load(key := key_of(self.flags, DEFAULT_MODEL, None, DEFAULT_MODEL))
-                self.reader_for(key)
+            if self._config.model is not None:
+                self.engine.load(key := self._catalog.key_for(DEFAULT_MODEL))
+                try:
+                    if self._listener is not None:
+                        self._catalog.translator(key)
+                except Refusal as refusal:
+                    raise ValueError(str(refusal)) from None
             self.healthy = True
-            if listener is not None:
-                log.info("Serving at %s on port %d", self.flags.host, self.port)
+            if self._listener is not None:
+                log.info("Serving at %s on port %d", self._config.host, self.port)
             self.engine.run()
+
+    @contextlib.contextmanager
+    def _http(self, listener: socket.socket) -> Any:
+        options = uvicorn.Config(
+            "",  # The app is made in the event loop.
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            backlog=MOST_REQUESTS,
+            log_config=None,
+            log_level=logging.WARNING,
+            access_log=False,
+            timeout_keep_alive=int(SILENCE_SECONDS),
+            timeout_graceful_shutdown=_LAST_WORDS_SECONDS,
+        )
+        http, fingerprint = uvicorn.Server(options), system_fingerprint()
+
+        async def serve() -> None:
+            backend = Backend(self.engine, self._catalog, Relay(), fingerprint)
+            options.app = App(self._config, backend, lambda: self.healthy).asgi
+            await http.serve([listener])
+
+        thread = threading.Thread(target=asyncio.run, args=[serve()], name="http", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            http.should_exit = True
+            thread.join(2 * _LAST_WORDS_SECONDS)
 
     def stop(self) -> None:
         """Safe in a signal handler, and from any thread."""
@@ -91,14 +111,11 @@ class Server:
     def _close(self) -> None:
         self.healthy = False
         self.engine.close()
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
-        for _ in range(MOST_REQUESTS):  # Requests that were cut short still have to say so.
-            self.places.acquire(timeout=max(deadline - time.monotonic(), 0))
 
 
-def serve(settings: Settings, flags: Any) -> None:
+def serve(settings: Settings, config: ServerConfig) -> None:
     """Run until Ctrl-C or SIGTERM. A second one does not wait for the disk."""
-    server = Server(settings, flags)
+    server = Server(settings, config)
     gc.freeze()  # Or each full collection would stop all replies to walk the imported modules.
 
     def stop(number: int, frame: Any) -> None:

@@ -10,6 +10,7 @@ import functools
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 _MOST_CHARACTERS = 2**22  # of remembered text, about a million tokens
@@ -21,7 +22,7 @@ _SAMPLE = [
 ]
 
 
-def _clean_cuts(tokenizer: Any) -> list[str]:
+def _clean_cuts(tokenizer: Any, ends_of_turn: Iterable[int]) -> list[str]:
     """The ends of turn before which the tokenizer always cuts, and takes nothing from the left."""
     added = tokenizer.added_tokens_decoder
     texts = {token.content for token in added.values()}
@@ -30,7 +31,7 @@ def _clean_cuts(tokenizer: Any) -> list[str]:
         starts = tuple(end[:n] for n in range(1, len(end)))
         return any(end in text or text.endswith(starts) for text in texts - {end})
 
-    ends = [added[token] for token in tokenizer.eos_token_ids if token in added]
+    ends = [added[token] for token in ends_of_turn if token in added]
     return [
         end.content
         for end in ends
@@ -39,14 +40,14 @@ def _clean_cuts(tokenizer: Any) -> list[str]:
 
 
 class Turns:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, ends_of_turn: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         self._known: OrderedDict[tuple[str | None, str], list[int]] = OrderedDict()
         self._size, self._lock = 0, threading.Lock()
         self._cuts: re.Pattern[str] | None = None
         works = False
         with contextlib.suppress(Exception):  # Some models bring a tokenizer of their own make.
-            if ends := _clean_cuts(tokenizer):
+            if ends := _clean_cuts(tokenizer, ends_of_turn):
                 self._cuts = re.compile(f"({'|'.join(map(re.escape, ends))})")
                 works = self._apply(None, _SAMPLE) == tokenizer.apply_chat_template(_SAMPLE)
         self.works = works

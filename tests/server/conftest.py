@@ -1,6 +1,8 @@
+import contextlib
 import functools
 import gc
 import logging
+from unittest import mock
 
 import pytest
 
@@ -18,6 +20,50 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def chatty(tmp_path_factory):
+    """The folder of a tiny model with a family's template and markers."""
+    from chat_models import save_chat_model
+
+    @functools.cache
+    def folder(family, **changes):
+        small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+        small |= {"architecture": "llama", "num_attention_heads": 1}
+        return save_chat_model(tmp_path_factory.mktemp(family), family, **small | changes)
+
+    return folder
+
+
+@pytest.fixture(scope="module")
+def servers(chatty):
+    """A server for each family that is asked for, whose `puppeteer` can script its replies."""
+    from chat_models import Puppeteer
+    from serving import served
+
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def start(family):
+            client = stack.enter_context(served(chatty(family), "--capacity", 3000))
+            client.puppeteer = Puppeteer(client.server.engine, chatty(family), family)
+            return client
+
+        yield start
+
+
+@pytest.fixture
+def saying(servers):
+    """A family's server, whose model will say these things in turn."""
+
+    def scripted(family, *script):
+        client = servers(family)
+        client.puppeteer.script, client.puppeteer.heard = list(script), []
+        client.heard = client.puppeteer.heard
+        return client
+
+    return scripted
+
+
+@pytest.fixture(scope="session")
 def check():
     """Asserts that a reply has so many tokens, and is the uncached model's."""
     from local_server import Uncached
@@ -30,6 +76,13 @@ def check():
         return reply
 
     return checker
+
+
+@pytest.fixture(scope="module", autouse=True)
+def patient_headers():
+    """On a busy machine an error would otherwise come now with its status, and now as an event."""
+    with mock.patch("kvcache.server.responder.HEADERS_SECONDS", 60):
+        yield
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -1,14 +1,20 @@
 """Starting and stopping the server, and what each flag means."""
 
+import importlib
 import json
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from unittest import mock
 
 import mlx.core as mx
 import pytest
+from chat_models import Puppeteer
 from local_server import HOST, ROOT, finish, server_process
 from serving import served, tokens
 
@@ -45,6 +51,8 @@ def test_a_model_that_cannot_be_pooled_still_serves(saved, check, caplog, name):
         ("llama", ["--max-bytes", "100"], "max_bytes"),
         ("llama", ["--kv-bits", "3"], "--kv-bits"),
         ("llama", ["--prefill-step-size", "0"], "--prefill-step-size"),
+        ("llama", ["--temp", "-1"], "temperature"),
+        ("llama", ["--api-key", ""], "--api-key"),
         ("llama", ["--disk-bytes", "1GB"], "--disk"),
         ("llama", ["--adapter-path", "/no/such/folder"], "/no/such/folder"),
     ],
@@ -58,10 +66,10 @@ def test_a_refused_option_ends_the_command_with_its_reason(
 
 
 def test_a_missing_private_name_says_which_version_to_install(saved, capsys, monkeypatch):
-    monkeypatch.delattr("mlx_lm.server.ResponseGenerator._tokenize")
+    monkeypatch.delattr("mlx_lm.utils._download")
     assert main(["serve", "--model", str(saved())]) == 2
     error = capsys.readouterr().err
-    assert "ResponseGenerator._tokenize" in error and "pip install mlx-lm==" in error
+    assert "utils._download" in error and "pip install mlx-lm==" in error
 
 
 def test_kv_bits_quantizes_the_model_and_its_draft_and_keeps_batching(saved):
@@ -108,6 +116,48 @@ def test_the_flags_for_requests_and_templates(saved, check):
             check(saved(), [9, 4, 5], finish(client.send(body, path)), 3)
 
 
+def test_the_help_is_one_and_is_about_this_server(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    text = capsys.readouterr().out
+    assert text.count("usage:") == 1 and "batching" not in text
+    with pytest.raises(SystemExit), mock.patch("sys.argv", ["server", "--help"]):
+        importlib.import_module("mlx_lm.server").main()
+    theirs = set(re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.M))
+    assert len(theirs) > 20 and theirs <= set(re.findall(r"--[\w-]+", text))
+
+
+@pytest.mark.parametrize(
+    ("flags", "wanted"),
+    [
+        ([], (0, 0)),
+        (["--generation-config"], (1, 20)),
+        (["--generation-config", "--temp", 0.5], (0.5, 20)),
+    ],
+)
+def test_sampling_comes_from_the_models_file_only_when_asked(chatty, flags, wanted):
+    with served(chatty("glm"), *flags) as client:
+        heard = Puppeteer(client.server.engine, chatty("glm"), "glm").heard
+        for more in ({}, {"temperature": 0, "top_k": 3}):
+            client.chat([{"role": "user", "content": "a"}], 1, **more)
+    given = [(each.request.sampling.temperature, each.request.sampling.top_k) for each in heard]
+    assert given == [wanted, (0, 3)]
+
+
+def test_a_model_without_a_template_gets_mlx_lms_plain_one(chatty, tmp_path):
+    from mlx_lm.server import convert_chat
+
+    shutil.copytree(chatty("glm"), tmp_path, dirs_exist_ok=True)
+    settings = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"chat_template": None}))
+    messages = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    with served(tmp_path, "--use-default-chat-template") as client:
+        heard = Puppeteer(client.server.engine, tmp_path, "glm").heard
+        for roles in (None, {"user": "Q: ", "assistant": "A: "}):
+            client.chat(messages, 1, role_mapping=roles)
+            assert heard[-1].prompt == convert_chat(messages, roles)
+
+
 def test_a_restart_reuses_what_a_signal_flushed_to_disk(saved, check, tmp_path):
     folder, history, wanted = saved("lfm2"), tokens(600), 0
     flags = ["--model", folder, "--disk", tmp_path, "--disk-bytes", "50MB"]
@@ -137,7 +187,8 @@ def test_two_ranks_serve_one_sharded_model(saved, check, tmp_path):
     (tmp_path / "hosts.json").write_text(json.dumps(hosts))
     first, second = ({"MLX_HOSTFILE": str(tmp_path / "hosts.json"), "MLX_RANK": r} for r in "01")
     # Ranks compile the same functions at the same moment, and MLX does not lock its files.
-    first["TMPDIR"] = str(tmp_path)
+    first["TMPDIR"] = os.path.join(tempfile.gettempdir(), f"kvcache-tests-rank-0-{os.getuid()}")
+    os.makedirs(first["TMPDIR"], 0o700, exist_ok=True)
     flags, prompts = ["--model", str(saved()), "--max-bytes", "80KiB"], [tokens(30), tokens(9, 1)]
     command = [sys.executable, "-m", "kvcache", "serve", *flags]
     other = subprocess.Popen(command, cwd=ROOT, env=os.environ | second | {"HF_HUB_OFFLINE": "1"})
@@ -150,6 +201,7 @@ def test_two_ranks_serve_one_sharded_model(saved, check, tmp_path):
             for prompt, connection in [(p, client.start(p, 12, **hot)) for p in prompts]:
                 check(saved(), prompt, finish(connection), 12, greedy=False)
             assert check(saved(), prompts[0], client.ask(prompts[0])).reused == 29
+            assert len(client.ask(prompts[1], 3, n=2, **hot).tokens) == 6
             process.terminate()
             assert (process.wait(60), other.wait(60)) == (0, 0)
     finally:

@@ -1,16 +1,16 @@
 """Whatever one request does, the others get their answers."""
 
 import json
+import reprlib
 import socket
 import struct
-import threading
 from unittest import mock
 
 import pytest
 from local_server import HOST, finish, text_of
 from serving import served, tokens, until
 
-from kvcache.server import handler
+from kvcache.server import app, bodies
 
 ENDLESS = 90_000
 USER = [{"role": "user", "content": "w3"}]
@@ -25,8 +25,10 @@ def client(saved):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({"prompt": ["w3", "w4"]}, "`prompt`"),
-        ({"prompt": [3, 4]}, "`prompt`"),
+        ({"prompt": ["w3", 4]}, "`prompt[1]`"),
+        ({"prompt": [3, -4]}, "`prompt"),
+        ({"prompt": [3, 96]}, "token 96"),
+        ({"prompt": []}, "prompt"),
         ({"prompt": None}, "`prompt`"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": "w3 <end>"}, "token 96"),
@@ -42,9 +44,9 @@ def client(saved):
         ({"logit_bias": {"3": 1e39}}, "logit_bias"),
         ({"top_logprobs": True}, "top_logprobs"),
         ({"top_k": True, "temperature": 1}, "top_k"),
-        ({"messages": [{"role": "user", "content": ["w1"]}]}, "`content`"),
+        ({"messages": [{"role": "user", "content": ["w1"]}]}, "`messages[0].content[0]`"),
         ({"messages": [{**USER[0], "tool_calls": [{"function": {"arguments": "{"}}]}]}, "`argum"),
-        ({"seed": -1}, "seed"),
+        ({"seed": 2**64}, "seed"),
         ({"stop": [3]}, "stop"),
         ({"stop": 3}, "stop"),
         ({"cache_salt": ["a"]}, "cache_salt"),
@@ -55,12 +57,26 @@ def client(saved):
         ({"messages": "w3"}, "messages"),
         ({"messages": [{"content": "w3"}]}, "role"),
         ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "text"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "image": "a"}]}]},
+            "only text",
+        ),
+        ({"messages": USER * 4097}, "4,097 messages"),
+        ({"messages": [{}] * 1_000_000}, "objects and arrays"),
+        ({"unused": json.loads("[" * 64 + "]" * 64)}, "65 levels"),
+        (b'{"prompt": "w3", "unused": [' + b"[]," * 7_000_000 + b"[]]}", "The limit is"),
+        (b'{"prompt": "w3", "unused": [' + b'"",' * 600_000 + b'""]}', "strings"),
+        (b"[]", "object"),
+        ({"echo": True, "logprobs": 0}, "`echo`"),
+        ({"suffix": "w4"}, "`suffix`"),
+        ({"best_of": 2}, "`best_of`"),
+        ({"prompt": ["w3"] * 65, "n": 2}, "130 choices"),
         ({"messages": USER, "chat_template_kwargs": {"truncation": True}}, "chat_template_kwargs"),
         (b"\xff\xfe{", "utf-8"),
-        (b"[" * 100_000, "Recursion"),
+        (b"[" * 100_000, "nesting"),
         (b"{", "JSON"),
     ],
-    ids=lambda value: ascii(value)[:40],
+    ids=lambda value: reprlib.repr(value)[:40],
 )
 def test_a_bad_body_gets_a_400_that_names_the_cause(client, saved, check, body, cause):
     if isinstance(body, bytes):
@@ -81,8 +97,9 @@ def test_a_bad_body_gets_a_400_that_names_the_cause(client, saved, check, body, 
         {"stop": [""]},
         {"logit_bias": {"3": -float("inf")}},
         {"num_draft_tokens": 2**70},
+        {"unused": '\\"[' * 100 + "\\", "too": "{" * 100},
     ],
-    ids=str,
+    ids=lambda more: str(more)[:40],
 )
 def test_an_odd_body_is_answered_beside_another(client, saved, check, more):
     odd, plain = client.together((tokens(5), 4, more), (tokens(6), 8, {}))
@@ -93,12 +110,12 @@ def test_an_odd_body_is_answered_beside_another(client, saved, check, more):
 def test_null_means_the_default(client, saved, check):
     names = "temperature top_p stream logprobs top_logprobs presence_penalty frequency_penalty"
     check(saved(), tokens(5), client.ask(tokens(5), 4, **dict.fromkeys(names.split())), 4)
-    assert client.ask(tokens(5), None).status == 200
+    assert client.ask(tokens(5), None, stop="w7", logit_bias={"7": 100}).status == 200
 
 
 def test_an_unknown_model_is_a_404_and_unloads_nothing(client, saved, tmp_path):
     loads = client.metrics()["model_loads_total"]
-    for names in ({"model": str(tmp_path)}, {"model": "\0"}, {"draft_model": str(tmp_path)}):
+    for names in ({"model": str(tmp_path)}, {"model": "/\0"}, {"draft_model": str(tmp_path)}):
         reply = client.ask([3], **names)
         assert reply.status == 404 and "cannot be found" in reply.body["error"]
     for name in ("config.json", "adapter_config.json"):  # As after a download that was stopped.
@@ -119,17 +136,17 @@ def test_a_model_that_cannot_be_loaded_costs_the_others_no_reuse(client, tmp_pat
 
 
 def test_the_limit_on_a_body(client):
-    reply = finish(client.send(bytes(handler.MOST_BODY_BYTES + 1)))
+    reply = finish(client.send(bytes(bodies.MOST_BYTES + 1)))
     assert reply.status == 413 and "67,108,864" in reply.error
 
 
 def test_the_limit_on_the_queue(client):
-    with mock.patch.object(client.server, "places", threading.Semaphore(2)), client.held():
+    with mock.patch.object(app, "MOST_REQUESTS", 2), client.held():
         size = client.inbox.qsize()
         admitted = [client.start([3]), client.start([4])]
         until(lambda: client.inbox.qsize() >= size + 2)
         refused = client.ask([5])
-    assert refused.status == 429 and "256" in refused.error
+    assert refused.status == 429 and "2 requests, its limit" in refused.error
     assert [finish(connection).status for connection in admitted] == [200, 200]
 
 
@@ -150,7 +167,9 @@ def test_a_client_that_resets_before_the_headers_of_a_reply_that_would_overflow(
     with served(saved(), "--capacity", 60) as client:
         with client.held():
             link = socket.create_connection((HOST, client.port))
-            head = f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n"
+            head = (
+                f"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: {len(body)}\r\n\r\n"
+            )
             link.sendall((head + body).encode())
             until(lambda: client.inbox.qsize() >= 1)
             link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

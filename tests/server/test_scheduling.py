@@ -165,6 +165,16 @@ def test_switching_back_reuses_what_is_still_there(saved, check, adapter, flags)
                 assert check(folder, prompt, reply, adapter=tuned).reused == n_reused
 
 
+def test_the_served_model_has_its_adapter_under_every_name(saved, check, adapter):
+    with served(saved(), "--adapter-path", adapter) as client:
+        (listed, *_) = json.loads(client.get("/v1/models")[1])["data"]
+        for name in ("default_model", listed["id"], f"{saved()}/.", "claude-sonnet-5", "gpt-5.1"):
+            reply = client.ask(tokens(5), 2, logprobs=True, model=name)
+            assert check(saved(), tokens(5), reply, 2, adapter).body["model"] == name
+        assert client.metrics()["model_loads_total"] == 1
+        check(saved(), tokens(5), client.ask(tokens(5), 2, logprobs=True, adapters=""), 2)
+
+
 @pytest.mark.parametrize("name", ["llama", "deepseek_v32"], ids=["pooled", "own cache"])
 def test_a_model_that_was_retrained_meanwhile_reuses_nothing(saved, check, tmp_path, name):
     prompt = tokens(5)

@@ -1,5 +1,6 @@
 """What the server answers, and what it reuses."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -7,7 +8,8 @@ import mlx_lm
 import pytest
 from local_server import finish, text_of
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
-from serving import chat, openai_client, passes, served, tokens
+from sdk_chats import openai_sdk
+from serving import chat, passes, served, tokens
 
 KINDS = {"dense": "llama", "sliding": "gemma3_text", "hybrid": "qwen3_5", "recurrent": "mamba"}
 
@@ -30,8 +32,7 @@ def sliding(request, saved):
 
 
 def test_openais_client_gets_the_stock_replies_in_concurrent_streams(sliding):
-    pytest.importorskip("openai")
-    client, folder = openai_client(sliding[0]), sliding[1]
+    client, folder = openai_sdk(sliding[0].port), sliding[1]
 
     def streamed(prompt):
         chunks = chat(client, text_of(prompt), 12, stream=True)
@@ -182,7 +183,11 @@ def test_the_log_and_the_metrics_say_what_was_reused_and_why_no_more(saved, capl
         for prompt in (first, first, first + [94] * 20, edited, tokens(330, 1), first):
             client.ask(prompt, 1)
         now = client.at_rest()
-    lines = [m.partition(": ")[2] for m in caplog.messages if m.startswith("cmpl-")]
+    ends = [m.partition(": ")[2] for m in caplog.messages if m.startswith("cmpl-")]
+    lines = [line.partition("; computed")[0] for line in ends]
+    assert re.fullmatch(
+        r".*; computed 20; first token after [\d.]+ s; 1 tokens; ended by length", ends[2]
+    )
     assert lines[:4] == [
         "reused 0 of 200 tokens; nothing stored starts this way",
         "reused 199 of 200 tokens; the last one is always computed",
