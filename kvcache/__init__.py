@@ -4,16 +4,22 @@ import importlib
 from types import ModuleType
 
 from .cache import KVCache
-from .errors import CacheOverflowError, KVCacheError, RollbackError
+from .errors import CacheOverflowError, KVCacheError, RollbackError, StepError
 from .pool import Pool
 from .standalone import copy, kv_cache_copy, saxpy
+from .step.capture import capture
+from .step.step import Step
 
+__version__ = "0.1.0"
 __all__ = [
     "CacheOverflowError",
     "KVCache",
     "KVCacheError",
     "Pool",
     "RollbackError",
+    "Step",
+    "StepError",
+    "capture",
     "copy",
     "kv_cache_copy",
     "saxpy",

@@ -2,30 +2,40 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
 from . import targets
-from .cache_state import CacheState, PoolLike
-from .errors import TrimPastStartError
+from .errors import KVCacheError, TrimPastStartError
 from .files import saved as files
 from .files import snapshot
-from .layer_view import LayerView, Lengths
-from .spec.arguments import index, integer, one_each, plain
+from .spec.arguments import index, integer, one_each, plain, show_bytes
 from .spec.device import refuse_transforms
+from .spec.formats import dtype_name
 from .spec.layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
-from .spec.lengths import REWINDING, SequenceLengths
+from .spec.lengths import SequenceLengths
+from .spec.origin import Origin
 from .spec.retention import MAX_TOKENS
-from .step.call import cast, check_array
-from .step.step import gather
+from .step.call import gather
+from .step.planner import Planner
+from .step.step import Extended, Step
 from .storage.contiguous import ContiguousStore
 from .storage.store import Store
 
 T = TypeVar("T")
+Lengths = int | Sequence[int] | mx.array | None
 
 
-class KVCache(CacheState):
+class PoolLike(Protocol):
+    """What a cache asks of the Pool that it is loaded into."""
+
+    def _store_for(
+        self, saved: snapshot.Snapshot, target: str | None
+    ) -> tuple[Store, snapshot.Snapshot]: ...
+
+
+class KVCache:
     """The attention keys and values of a decoding loop, stored and read in place.
 
     Arrays are `[batch, heads, tokens, head_dim]`. A *step* gives every layer the same new tokens.
@@ -51,6 +61,13 @@ class KVCache(CacheState):
 
     `n_kv_heads`, `head_dim`, `value_dim`, `window` and `keep` also take one entry per layer.
     """
+
+    metadata: dict[str, str]
+    """What save() stores by default, and what load() found."""
+    checkpoint: list[mx.array] | None = None
+    """From a Pool with `checkpoints`: the arrays that were valid where open() left off."""
+    _pool: PoolLike | None = None
+    _consumed_by = ""
 
     def __init__(
         self,
@@ -101,23 +118,134 @@ class KVCache(CacheState):
         cache._set_up(store, seq_lens, capacity)
         return cache
 
+    def _set_up(self, store: Store, seq_lens: SequenceLengths, capacity: int) -> None:
+        self._live_store: Store | None = store
+        self._seq_lens = seq_lens
+        self._layout = store.layout
+        self._planner = Planner(store, seq_lens, capacity)
+        self.metadata = {}
+
+    @property
+    def _store(self) -> Store:
+        if self._live_store is None:
+            raise KVCacheError(
+                f"This cache was consumed by {self._consumed_by}. To go on using a cache, pass "
+                "a fork() of it instead."
+            )
+        return self._live_store
+
+    def _consume(self, by: str) -> Store:
+        store, self._live_store, self._consumed_by = self._store, None, by
+        del self._planner  # It holds the store.
+        return store
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The shape and format, as the arguments of KVCache or Pool that give the same."""
+        return self._layout.options()
+
+    @property
+    def pool(self) -> Any:
+        """The Pool that this cache draws from, or None."""
+        return self._pool
+
+    @property
+    def mid_step(self) -> bool:
+        """Whether a step is unfinished, or was interrupted."""
+        return self._seq_lens.mid_step
+
+    @property
+    def state_bytes(self) -> int:
+        """Recurrent state that the caller holds beside this cache. Set it for Pool.stats()."""
+        return self._store.state_bytes
+
+    @state_bytes.setter
+    def state_bytes(self, n_bytes: int) -> None:
+        self._store.state_bytes = integer("state_bytes", n_bytes, 0)
+
+    @property
+    def origins(self) -> list[Origin | None]:
+        """Per row, which weights made it. A pool keeps these up to date, and files carry them."""
+        return self._store.origins
+
+    @property
+    def offsets(self) -> list[int]:
+        """Per row, the tokens that every layer has had. It stays put during a step."""
+        self._store  # noqa: B018
+        return list(self._seq_lens.offsets)
+
+    @property
+    def trimmable(self) -> list[int]:
+        """Per row, the most that trim() can take. Going to `keep` tokens or fewer works too."""
+        self._store  # noqa: B018
+        return self._seq_lens.trimmable()
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens per row in a global layer. Assign to it to change it."""
+        self._store  # noqa: B018
+        return self._planner.capacity
+
+    @capacity.setter
+    def capacity(self, capacity: int) -> None:
+        held = max(max(layer_lens.held) for layer_lens in self._seq_lens.distinct())
+        least = 1 if self._layout.first_global is None else max(held, 1)
+        capacity = integer("capacity", capacity, least, MAX_TOKENS)
+        self._store.extend_to(capacity)
+        self._planner.forget()
+        self._planner.capacity = capacity
+
+    @property
+    def nbytes(self) -> int:
+        """The storage allocated now. On a pool, the pages that this cache pins."""
+        return self._store.nbytes
+
+    @property
+    def target(self) -> str:
+        return self._store.target.name
+
+    @property
+    def target_reason(self) -> str:
+        """Why an automatic choice took "ops" over the kernels, or "" if it did not."""
+        return targets.reason_for(self._store.target)
+
+    @property
+    def state(self) -> list[mx.array]:
+        """Arrays whose evaluation finishes all pending work. Their contents mean nothing."""
+        return self._store.tickets()
+
+    def __repr__(self) -> str:
+        if self._live_store is None:
+            return f"<KVCache consumed by {self._consumed_by}>"
+        options = self._layout.options()
+        options["dtype"] = dtype_name(options["dtype"])
+        if options["value_dim"] == options["head_dim"]:
+            del options["value_dim"]
+        if options["window"] is None:
+            del options["rollback"]
+        if self._layout.first_global is not None:
+            options["capacity"] = self.capacity
+        options |= {"offsets": self.offsets, "target": self.target}
+        shown = ", ".join(f"{name}={value}" for name, value in options.items() if value)
+        unfinished = ", mid-step" if self._seq_lens.mid_step else ""
+        return f"KVCache({shown}, {show_bytes(self.nbytes)}{unfinished})"
+
+    def prepare(self, lengths: Lengths, padded_to: int | None = None) -> Step:
+        """Begin a step of so many new tokens: one number, or one per row.
+
+        Its arrays are as long as the longest row, or `padded_to`. If there is no room, this raises
+        CacheOverflowError and changes nothing. No later call of the step can run out of room.
+        """
+        self._store  # noqa: B018
+        return self._planner.prepare(lengths, padded_to)
+
     def append(self, layer: int, keys: mx.array, values: mx.array, lengths: Lengths = None) -> None:
         """Store `[batch, n_kv_heads, tokens, dim]` keys and values.
 
         `lengths` gives the real tokens in each row; the rest are padding, on the right.
         """
-        store = self._live_store or self._store  # The property only to raise: it costs a call.
-        with store.guard:
-            try:
-                step = self._planner.begin(store, layer, None, keys, values, lengths)
-                if step.writes:
-                    if step.casts:
-                        keys, values = (cast(x, self._layout.dtype) for x in (keys, values))
-                    step.write(store.regions[layer], keys, values)
-                self._planner.finish(layer, step)
-            except BaseException:
-                self._planner.abandon(store)
-                raise
+        self._store  # noqa: B018
+        self._planner.call(Step.append, layer, (keys, values), lengths, {})
 
     def attend(
         self,
@@ -144,56 +272,25 @@ class KVCache(CacheState):
         side, and the result is a weighted sum of the keys. That is multi-head latent attention,
         with the latent stored as the key and the rotary part as the value.
         """
-        store, planner = self._live_store or self._store, self._planner
-        if queries is None or sinks is not None:
-            check_array("queries", queries, (None,) * 4, layer)
-        if sinks is not None:
-            check_array("sinks", sinks, (queries.shape[1],), layer)
-            sinks = cast(sinks, mx.float32) if sinks.dtype == mx.float64 else sinks
-        with store.guard:
-            try:
-                step = planner.begin(
-                    store, layer, queries, keys, values, lengths, scale, softcap, latent
-                )
-                out_dtype = None
-                if step.casts:
-                    dtype, out_dtype = self._layout.dtype, queries.dtype
-                    queries = cast(queries, dtype)
-                    if keys is not None and values is not None:
-                        keys, values = cast(keys, dtype), cast(values, dtype)
-                out = step.attend(store.regions[layer], queries, keys, values, sinks)
-                planner.finish(layer, step, out)
-            except BaseException:
-                planner.abandon(store)
-                raise
-        return out if out_dtype is None or out_dtype == mx.float64 else out.astype(out_dtype)
+        self._store  # noqa: B018
+        how = {"scale": scale, "softcap": softcap, "sinks": sinks, "latent": latent}
+        return self._planner.call(Step.attend, layer, (queries, keys, values), lengths, how)
 
-    def layer(self, layer: int) -> LayerView:
+    def layer(self, layer: int) -> "LayerView":
         """One layer's shape, offsets and state, and a way to attend to its keys by hand."""
         return LayerView(self, index("layer", layer, len(self._seq_lens.layers)))
 
     def run_step(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        """Call `forward`, which gives every layer its tokens, and return its result.
+        """Step.run() for a `forward` that gives every layer its tokens by attend() or append()."""
 
-        This is quicker than bare calls, which each look out for transforms and for other threads.
-        The caller evaluates the result. On a pool, other threads wait until `forward` ends.
-        """
-        store, planner = self._store, self._planner
+        def whole() -> T:
+            result = forward(*args, **kwargs)
+            self._seq_lens.require_whole("go on")
+            return result
+
+        self._store  # noqa: B018
         self._seq_lens.require_whole("take more tokens")
-        refuse_transforms()
-        with store.guard:
-            try:
-                planner.deferring = True
-                result = forward(*args, **kwargs)
-                planner.deferring = False
-                self._seq_lens.require_whole("go on")
-                if store.shared:
-                    store.submit()
-            except BaseException:
-                planner.deferring = False
-                planner.abandon(store)
-                raise
-        return result
+        return self._planner.run(whole, (), {})
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.
@@ -247,14 +344,9 @@ class KVCache(CacheState):
         store, seq_lens = self._store, self._seq_lens
         seq_lens.check_rewind(offsets)
         refuse_transforms()
-        with store.guard:
-            if seq_lens.mid_step:
-                store.submit()
-            seq_lens.interrupted, self.checkpoint = REWINDING, None
-            self._planner.forget()
-            seq_lens.rewind(offsets)
-            store.deallocate(seq_lens)
-            seq_lens.interrupted = None
+        self._planner.forget()
+        self.checkpoint = None
+        store.settle(seq_lens, offsets, seq_lens.mid_step)
 
     def fork(self, rows: Sequence[int] | None = None) -> "KVCache":
         """An independent cache with these rows, all by default. A row may be named many times.
@@ -392,6 +484,47 @@ class KVCache(CacheState):
         cache = cls._of(store, saved.seq_lens, saved.capacity, pool)
         cache.metadata = dict(saved.metadata)
         return cache
+
+
+class LayerView:
+    """What KVCache.layer() returns. It follows the cache, and copies nothing."""
+
+    __slots__ = ("_cache", "_layer", "head_dim", "keep", "n_kv_heads", "value_dim", "window")
+
+    def __init__(self, cache: KVCache, layer: int) -> None:
+        self._cache, self._layer = cache, layer
+        spec = cache._store.layout.layers[layer]
+        self.n_kv_heads = spec.heads
+        self.head_dim, self.value_dim = spec.format.key_dim, spec.format.value_dim
+        self.window, self.keep = spec.retention.window, spec.retention.keep
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """Per row, the tokens that this layer has had, those of an unfinished step included."""
+        return self._cache._seq_lens.layers[self._layer].held
+
+    @property
+    def nbytes(self) -> int:
+        """On a pool, this counts a shared block once for each row that holds it."""
+        return self._cache._store.layer_bytes(self._layer)
+
+    @property
+    def fused(self) -> bool:
+        """Whether short calls of attend() read this layer in place."""
+        store = self._cache._store
+        return store.target.fuses(store.layout.layers[self._layer])
+
+    @property
+    def state(self) -> mx.array:
+        """An array whose evaluation finishes this layer's pending work."""
+        store = self._cache._store
+        with store.guard:  # On a pool, another thread's is lazy until it lets go.
+            return store.regions[self._layer].allocation.ticket
+
+    def extend(self, keys: mx.array, values: mx.array, lengths: Lengths = None) -> Extended:
+        """Step.extend(), in the step that the call implies."""
+        self._cache._store  # noqa: B018
+        return self._cache._planner.call(Step.extend, self._layer, (keys, values), lengths, {})
 
 
 def _contiguous_store(

@@ -21,6 +21,11 @@ KERNEL_BODY {
   kv::Sweep sweep;
   {
     const kv::Share share = kv::share_of(plan, queries_shape, threadgroup_position_in_grid);
+#if KV_SPLIT
+    if (share.split >= kv::plan_row(plan, share.row)[kv::SPLITS]) {
+      return; // The grid is rounded up. Nobody reads this split's partials.
+    }
+#endif
 #if KV_PAGED
     kv::Sequence sequence = kv::open_sequence(plan, share.row, share.head, table, table_shape, member);
 #else

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..cache import KVCache
+from ..cache import KVCache, LayerView
 from ..errors import RollbackError, StepError
-from ..layer_view import LayerView
 from ..spec.arguments import integer
 from ..spec.device import piece_bytes
 from ..spec.layout import check_bits

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import cache as stock
 
-from ..layer_view import LayerView
+from ..cache import LayerView
 from ..spec.device import refuse_transforms
 from ..spec.retention import LEAST_SLACK, retention_of
 from .group import Group

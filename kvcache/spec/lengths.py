@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..errors import RollbackError, StepError
 from .retention import Retention
 
-REWINDING = -1
+REWINDING, PREPARING = -1, -2
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +46,9 @@ class SequenceLengths:
         self.offsets = self.layers[0].held
         self.ahead: set[int] = set()
         self.interrupted: int | None = None
-        """The layer whose write has begun, or REWINDING. Set first and cleared last."""
+        """The layer whose write has begun, REWINDING or PREPARING. Set first and cleared last."""
+        self.prepared: object = None
+        """Stands for the step that prepare() made, until that is committed or dropped."""
 
     @classmethod
     def empty(cls, retentions: Sequence[Retention], n_rows: int) -> "SequenceLengths":
@@ -70,7 +72,7 @@ class SequenceLengths:
 
     @property
     def mid_step(self) -> bool:
-        return bool(self.ahead) or self.interrupted is not None
+        return bool(self.ahead or self.prepared) or self.interrupted is not None
 
     def distinct(self) -> Iterable[LayerLengths]:
         return dict.fromkeys(self.layers)
@@ -78,10 +80,14 @@ class SequenceLengths:
     def require_whole(self, action: str) -> None:
         if self.interrupted == REWINDING:
             problem = "A trim was interrupted"
+        elif self.interrupted == PREPARING:
+            problem = "A step was interrupted"
         elif self.interrupted is not None:
             problem = f"A write to layer {self.interrupted} was interrupted"
-        elif self.ahead:
+        elif 0 < len(self.ahead) < len(self.layers):
             problem = f"Only {len(self.ahead)} of {len(self.layers)} layers have this step"
+        elif self.ahead or self.prepared:
+            problem = "A step has not been committed"
         else:
             return
         raise StepError(
@@ -130,15 +136,16 @@ class SequenceLengths:
                     f"{offset - floor:,}. Raise `rollback`, trim less, or call reset()."
                 )
 
-    def rewind(self, targets: Sequence[int]) -> None:
+    def move_to(self, targets: Sequence[int]) -> None:
         """Put every layer at `targets`, which check_rewind() has passed."""
         held = tuple(targets)
-        self.layers, self.offsets, self.ahead = self._shared(held), held, set()
+        layers = self._shared(held)
+        self.layers, self.offsets, self.ahead, self.prepared = layers, held, set(), None
 
     def _shared(self, held: tuple[int, ...]) -> list[LayerLengths]:
         """The layers at `held`, with a single LayerLengths for all of one retention."""
-        oldest: dict[Retention, tuple[int, ...]] = {}
-        for layer_lens in self.distinct():
+        distinct, oldest = self.distinct(), dict[Retention, tuple[int, ...]]()
+        for layer_lens in distinct:
             known = oldest.get(layer_lens.retention)
             oldest[layer_lens.retention] = (
                 layer_lens.oldest if known is None else tuple(map(max, known, layer_lens.oldest))
@@ -149,4 +156,4 @@ class SequenceLengths:
             )
             for r, old in oldest.items()
         }
-        return [made[layer_lens.retention] for layer_lens in self.layers]
+        return [*map({old: made[old.retention] for old in distinct}.__getitem__, self.layers)]

@@ -1,99 +1,214 @@
-"""The arguments of a call to a layer, checked once for as long as calls keep looking the same."""
+"""One call at one position, planned once and then replayed for every layer of its kind."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby
 
 import mlx.core as mx
 
-from ..spec.arguments import finite, integer, one_each
-from ..spec.layout import LayerSpec
-from ..targets.base import Scoring
-from ..targets.plan import Launches
+from ..errors import RollbackError
+from ..spec.lengths import LayerLengths
+from ..storage.store import Store
+from ..targets.base import Fused, Region, Seen
+from ..targets.plan import Plan
+from .attention import causal_attention, masked_attention, without_gaps
+from .pieces import Pieces
+from .signature import Signature
 
-MAX_CALL_TOKENS = 2**24
-
-
-def check_array(name: str, array: Any, shape: Sequence[int | None], layer: int) -> None:
-    """`shape` is [batch, heads, tokens, dim], with None for any size."""
-    if not isinstance(array, mx.array):
-        raise TypeError(f"`{name}` must be an mx.array, not {type(array).__name__}.")
-    if not mx.issubdtype(array.dtype, mx.floating):
-        raise TypeError(f"`{name}` must hold floats, not {array.dtype}. Cast it with astype().")
-    if array.ndim != len(shape) or any(
-        wanted not in (None, size) for wanted, size in zip(shape, array.shape, strict=True)
-    ):
-        sizes = ", ".join("any" if size is None else str(size) for size in shape)
-        axes = "batch, heads, tokens, head size" if len(shape) == 4 else "query heads"
-        raise ValueError(
-            f"`{name}` has shape {list(array.shape)}, but layer {layer} takes [{sizes}] ({axes}). "
-            "Check the axis order, and that this cache was made for this model."
-        )
-
-
-def cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
-    if array.dtype == mx.float64:  # No GPU has it.
-        return array.astype(dtype, stream=mx.cpu)
-    return array.astype(dtype)
+SHORT_TOKENS = 8
+"""Up to here a call is fused wherever the target can."""
+_HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the host.
 
 
 class Call:
+    """For layers that stand at `before`. Nothing is written until write(), extend() or attend()."""
+
     def __init__(
         self,
-        spec: LayerSpec,
-        n_rows: int,
-        layer: int,
-        queries: Any,
-        keys: Any,
-        values: Any,
-        lengths: Any,
-        scale: Any,
-        softcap: Any,
-        latent: bool,
+        store: Store,
+        signature: Signature,
+        before: LayerLengths,
+        starts: tuple[int, ...],
+        counts: tuple[int, ...],
     ) -> None:
-        self.spec, self.n_rows = spec, n_rows
-        key_dim, value_dim = spec.format.key_dim, spec.format.value_dim
-        self.query_dim = key_dim + value_dim if latent else key_dim
-        self.out_dim = key_dim if latent else value_dim
-        self.n_tokens = self._check(layer, queries, keys, values)
-        self.counts = self._counts(lengths)
-        self.has_keys, self.has_queries = keys is not None, queries is not None
-        self.n_heads = queries.shape[1] if self.has_queries else 0
-        dtype = spec.format.dtype
-        self.casts = any(x is not None and x.dtype != dtype for x in (queries, keys, values))
-        self.scoring = _scoring(self.query_dim, scale, softcap, latent)
-        self.signature: Any = None
-        """Equal for the calls that look like this one."""
-        self.launches: dict[str, Launches] = {}
-        """Shared by the plans of this call at every position."""
+        """Room must have been secured, since that decides what a long write overwrites."""
+        self.store, self.signature, self.before = store, signature, before
+        self.starts, self.counts, self.moves = starts, counts, store.moves
+        self.kind, self.spec, self.looks = signature.kind, signature.spec, signature.looks
+        self.n_tokens, self.scoring = signature.n_tokens, signature.scoring
+        self.writes = signature.has_keys and any(counts)
+        self.after = before.advanced(counts) if self.writes else before
+        self.is_heavy = self.n_tokens > SHORT_TOKENS and sum(counts) >= _HEAVY_TOKENS
+        self.is_plain = not (self.is_heavy or signature.casts)
+        self.running: list[mx.array] = []
+        self._shared: dict[object, mx.array] = {}
+        self.fused: Fused | None = self._fused() if self._fuses() else None
 
-    def _check(self, layer: int, queries: Any, keys: Any, values: Any) -> int:
-        n_rows, heads, record_format = self.n_rows, self.spec.heads, self.spec.format
-        n_tokens = None
-        if keys is not None or values is not None or queries is None:
-            check_array("keys", keys, (n_rows, heads, None, record_format.key_dim), layer)
-            n_tokens = keys.shape[2]
-            check_array("values", values, (n_rows, heads, n_tokens, record_format.value_dim), layer)
-        if queries is not None:
-            check_array("queries", queries, (n_rows, None, n_tokens, self.query_dim), layer)
-            n_tokens = queries.shape[2]
-            if queries.shape[1] % heads or not queries.shape[1]:
-                raise ValueError(
-                    f"`queries` has {queries.shape[1]} heads, which is not a multiple of layer "
-                    f"{layer}'s {heads} KV heads."
-                )
-        return integer("the number of tokens in a call", n_tokens, 0, MAX_CALL_TOKENS)
-
-    def _counts(self, lengths: Any) -> tuple[int, ...]:
-        n_rows = self.n_rows
-        if lengths is None:
-            return (self.n_tokens,) * n_rows
-        lengths = one_each("lengths", lengths, n_rows, "row")
-        return tuple(integer("lengths", length, 0, self.n_tokens) for length in lengths)
-
-
-def _scoring(dim: int, scale: Any, softcap: Any, latent: bool) -> Scoring:
-    if softcap is not None and (softcap := finite("softcap", softcap)) < 2.0**-149:
-        raise ValueError(
-            f"`softcap` must be above 0 in float32, or None for no cap, not {softcap}."
+    def _fuses(self) -> bool:
+        target, retention = self.store.target, self.spec.retention
+        if not (self.n_tokens and self.signature.has_queries and target.fuses(self.spec)):
+            return False
+        if self.writes and self.store.overruns(self.kind, max(self.counts)):
+            return False
+        if self.n_tokens <= SHORT_TOKENS:
+            return True
+        history = sum(map(retention.n_seen, self.after.held))
+        return target.beats_gathering(
+            self.n_tokens, self.n_tokens * self.signature.n_heads * history
         )
-    return Scoring(dim**-0.5 if scale is None else finite("scale", scale), softcap, bool(latent))
+
+    def _fused(self) -> Fused:
+        own, region = self.signature, self.store.regions[self.store.layout.kind_of.index(self.kind)]
+        shape = own.n_rows, own.n_heads, own.n_tokens
+        plan = self._plan(writing=False)
+        return self.store.target.fused(region, plan, self.scoring, shape, own.has_keys, own.sinks)
+
+    def traceable(self) -> Fused | None:
+        """The call's launches, if their shapes stay the same from step to step."""
+        if self.signature.has_queries:
+            return self.fused
+        region = self.store.regions[self.store.layout.kind_of.index(self.kind)]
+        return self.store.target.fused(region, self.write_plan, None)
+
+    def check_history(self, layer: int) -> None:
+        """Queries with no keys stand on stored tokens, whose windows must all be there."""
+        for row, (start, count) in enumerate(zip(self.starts, self.counts, strict=True)):
+            if count and self.spec.retention.oldest_seen(start) < self.before.oldest[row]:
+                raise RollbackError(
+                    f"Layer {layer} has evicted tokens that the first of row {row}'s {count:,} "
+                    f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
+                )
+
+    def _plan(self, writing: bool) -> Plan:
+        plan = self.store.plan(self.kind, self.starts, self.counts, writing)
+        plan.launches = self.signature.launches
+        return plan
+
+    @cached_property
+    def write_plan(self) -> Plan:
+        return self._plan(writing=True)
+
+    def write(self, region: Region, keys: mx.array, values: mx.array) -> None:
+        if self.writes:
+            self.store.target.append(region, self.write_plan, keys, values)
+
+    @cached_property
+    def _from_inputs(self) -> bool:
+        """Whether the call's own tokens are taken from its inputs rather than gathered."""
+        overruns = self.spec.retention.overruns(max(self.counts))
+        first_call = not any(self.starts) and not self.spec.format.quantized
+        return self.writes and (overruns or first_call)
+
+    @cached_property
+    def _read_plan(self) -> Plan:
+        plan = self._plan(writing=False)
+        plan.follows_write = self.writes and not self._from_inputs
+        return plan
+
+    @cached_property
+    def _pieces(self) -> Pieces | None:
+        """For a call whose temporaries would be too large at once. A window bounds its own."""
+        if self.spec.retention.bounded:
+            return None
+        pieces = Pieces(self.store.target, self._read_plan, self.signature.n_heads, self.scoring)
+        return pieces if pieces.needed else None
+
+    @cached_property
+    def _blocks(self) -> list[tuple[slice, int, Plan]]:
+        """The ranges of rows that are alike, each with its count and its plan for gathering."""
+        plan, blocks, first = self._read_plan, [], 0
+        for (_, count), members in groupby((row.start, row.count) for row in plan.rows):
+            rows = slice(first, first := first + len(list(members)))
+            blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
+        return blocks
+
+    @cached_property
+    def _sees_all(self) -> bool:
+        """Whether one query in each row sees all of one gather, as in decoding."""
+        one_each = self.n_tokens == 1 and len(self._blocks) == 1 and self.counts[0] == 1
+        return one_each and not self._from_inputs and self._pieces is None
+
+    def _part(self, array: mx.array, rows: slice, count: int) -> mx.array:
+        return (
+            array if len(self._blocks) == 1 and count == self.n_tokens else array[rows, :, :count]
+        )
+
+    def extend(
+        self, region: Region, keys: mx.array | None, values: mx.array | None, own_use: bool = False
+    ) -> list[tuple[slice, Seen]]:
+        """Write, and return every token that the call's queries see.
+
+        The result has an entry for each range of rows that are alike. With `own_use` it is for
+        causal_attention(), which takes screened tokens and no rows without a query.
+        """
+        new = (keys, values) if keys is not None and values is not None and self.writes else None
+        if new and not self._from_inputs:
+            self.write(region, *new)
+        results = []
+        for rows, count, plan in self._blocks:
+            if own_use and not count:
+                continue
+            start = plan.rows[0].start
+            screen = own_use and self.spec.retention.evicts(start + count)
+            own = [self._part(x, rows, count) for x in new or () if self._from_inputs and count]
+            if own and not (start or screen or self.spec.format.quantized):
+                results.append((rows, Seen(*own)))
+            else:
+                results.append((rows, gather(self.store, region, plan, own, screen)))
+        if new and self._from_inputs:
+            self.write(region, *new)
+        return results
+
+    def attend(
+        self,
+        region: Region,
+        queries: mx.array,
+        keys: mx.array | None,
+        values: mx.array | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        """By gathering, for a call that is not `fused`."""
+        if not self._sees_all and self._pieces is None:
+            return self._attend_by_rows(region, queries, keys, values, sinks)
+        target, plan = self.store.target, self._read_plan
+        if self.writes and keys is not None and values is not None:
+            target.append(region, self.write_plan, keys, values)
+        if self._pieces is not None:
+            return self._pieces.attend(region, queries, sinks, self.signature.out_dim)
+        seen = target.gather(region, plan)
+        if not self.scoring.is_stock:
+            seen = without_gaps(seen, plan, self.scoring)
+        return masked_attention(queries, seen.keys, seen.values, None, self.scoring, sinks)
+
+    def _attend_by_rows(
+        self,
+        region: Region,
+        queries: mx.array,
+        keys: mx.array | None,
+        values: mx.array | None,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        shape, out = (*queries.shape[:3], self.signature.out_dim), None
+        for rows, seen in self.extend(region, keys, values, own_use=True):
+            count = self.counts[rows.start]
+            some = self._part(queries, rows, count)
+            seen = without_gaps(seen, self._read_plan, self.scoring)
+            block = causal_attention(
+                some, seen, self.spec.retention, self.scoring, sinks, self._shared
+            )
+            if block.shape == shape:
+                return block
+            out = mx.zeros(shape, queries.dtype) if out is None else out
+            out[rows, :, :count] = block
+        return mx.zeros(shape, queries.dtype) if out is None else out
+
+
+def gather(
+    store: Store, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
+) -> Seen:
+    if plan.rows[0].start + plan.rows[0].count:
+        return store.target.gather(region, plan, new, screen)
+    record_format, empty = plan.spec.format, (len(plan.rows), plan.spec.heads, 0)
+    keys, values = (mx.zeros((*empty, s.dim), record_format.dtype) for s in record_format.sides)
+    return Seen(keys, values)

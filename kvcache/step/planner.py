@@ -1,130 +1,152 @@
-"""From a cache's calls to steps: what may be refused, what may be reused, and when work starts."""
+"""A cache's steps: those that prepare() makes, and those that bare calls to a layer imply."""
 
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable
+from operator import add, sub
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from ..errors import CacheOverflowError, StepError
-from ..spec.arguments import finite, index, plain
+from ..spec.arguments import index, integer
 from ..spec.device import refuse_transforms
-from ..spec.lengths import SequenceLengths
+from ..spec.lengths import PREPARING, SequenceLengths
 from ..storage.store import Store
-from .call import Call
+from .signature import MAX_CALL_TOKENS, Signatures, check_array, checked_lengths
 from .step import Step
+
+T = TypeVar("T")
 
 
 class Planner:
-    """Every layer's call lies between begin() and finish(), so both are kept short."""
-
-    __slots__ = ("_calls", "_kind_of", "_seq_lens", "_steps", "capacity", "deferring")
-
     def __init__(self, store: Store, seq_lens: SequenceLengths, capacity: int) -> None:
-        self._kind_of, self._seq_lens, self.capacity = store.layout.kind_of, seq_lens, capacity
-        self._calls: dict[int, Call] = {}
-        self._steps: dict[int, Step] = {}
-        self.deferring = False
-        """Whether KVCache.run_step() is running, and will submit what is left at its end."""
+        self._store, self._seq_lens, self.capacity = store, seq_lens, capacity
+        self._signatures = Signatures(store.layout, len(seq_lens.offsets))
+        self._implied: Step | None = None
+        self._has_room = False
+        """Whether that step may write. One that was made for reading may not."""
 
     def forget(self) -> None:
-        """Drop the planned steps, after a change to what they were planned for."""
-        self._steps.clear()
+        """After a change to what the implied step was planned for."""
+        self._implied = None
 
-    def begin(
-        self,
-        store: Store,
-        layer: int,
-        queries: Any,
-        keys: Any,
-        values: Any,
-        lengths: Any,
-        scale: Any = None,
-        softcap: Any = None,
-        latent: bool = False,
-    ) -> Step:
-        """The step for this call, with its write on record. Nothing refuses the call after this."""
+    def prepare(self, lengths: Any, padded_to: Any) -> Step:
         seq_lens = self._seq_lens
-        if type(layer) is not int or not 0 <= layer < len(self._kind_of):
-            layer = index("layer", layer, len(self._kind_of))
-        if seq_lens.interrupted is not None:
-            seq_lens.require_whole("go on")
-        if not self.deferring:
+        seq_lens.require_whole("take more tokens")
+        most = MAX_CALL_TOKENS
+        if padded_to is not None:
+            most = integer("padded_to", padded_to, 0, most)
+        counts = checked_lengths(lengths, len(seq_lens.offsets), most)
+        self._implied = None
+        self._store.hold(self._allocate, (seq_lens.offsets, counts), {})
+        seq_lens.prepared, seq_lens.interrupted = object(), None
+        return self._step(seq_lens.offsets, counts, max(counts) if padded_to is None else most)
+
+    def _step(self, starts: tuple[int, ...], counts: tuple[int, ...], n_tokens: int) -> Step:
+        return Step(self._store, self._seq_lens, self._signatures, starts, counts, n_tokens)
+
+    def _allocate(self, starts: tuple[int, ...], counts: tuple[int, ...]) -> None:
+        """Leaves the cache marked as interrupted, unless it refuses."""
+        layer, stops = self._store.layout.first_global, [*map(add, starts, counts)]
+        if layer is not None and max(stops) > self.capacity:
+            row = stops.index(max(stops))
+            where = f"Row {row} of layer" if len(counts) > 1 else "Layer"
+            raise CacheOverflowError(
+                f"{where} {layer} holds {starts[row]:,} of "
+                f"{self.capacity:,} tokens and cannot take {counts[row]:,} more. "
+                "Raise `capacity`, call trim(), or give the layer a `window`."
+            )
+        self._seq_lens.interrupted = PREPARING
+        try:
+            self._store.allocate(starts, counts, self.capacity)
+        except CacheOverflowError:
+            self._seq_lens.interrupted = None
+            raise
+
+    def run(self, forward: Callable[..., T], args: Any, kwargs: Any) -> T:
+        try:
+            return self._store.hold(forward, args, kwargs)
+        except BaseException:
+            self._implied = None  # A plan that was not launched may be lazy.
+            raise
+
+    def call(
+        self, method: Callable[..., T], layer: int, arrays: Any, lengths: Any, how: dict[str, Any]
+    ) -> T:
+        """Make one of Step's calls in the step that it implies, which ends with its last layer.
+
+        Layers may take their tokens in calls of different lengths, so that several such steps
+        overlap. Offsets move on as far as all layers have come.
+        """
+        store, seq_lens = self._store, self._seq_lens
+        if bare := not store.running:
             refuse_transforms()
-        if queries is not None and keys is not None and layer in seq_lens.ahead:
-            behind = next(i for i in range(len(seq_lens.layers) + 1) if i not in seq_lens.ahead)
+        with store.guard:
+            try:
+                store.running = True
+                step = self._step_for(layer, arrays, lengths, how)
+                result = method(step, layer, *arrays, **how)
+                store.running, seq_lens.prepared = not bare, None
+                if len(seq_lens.ahead) == len(seq_lens.layers):
+                    self._catch_up()
+                if (bare and store.shared) or (not seq_lens.ahead and (bare or step._unsubmitted)):
+                    # With the output, the device gets the whole step and can overlap its parts.
+                    store.submit([result] if isinstance(result, mx.array) else ())
+            except BaseException:
+                store.running, self._implied = not bare, None
+                store.abandon()
+                raise
+        return result
+
+    def _catch_up(self) -> None:
+        seq_lens = self._seq_lens
+        seq_lens.interrupted = PREPARING
+        if seq_lens.catch_up():
+            self._implied = None
+            self._store.deallocate(seq_lens)
+        seq_lens.interrupted = None
+
+    def _step_for(self, layer: Any, arrays: Any, lengths: Any, how: dict[str, Any]) -> Step:
+        seq_lens = self._seq_lens
+        if type(layer) is not int or not 0 <= layer < len(seq_lens.layers):
+            layer = index("layer", layer, len(seq_lens.layers))
+        if seq_lens.interrupted is not None or seq_lens.prepared is not None:
+            seq_lens.require_whole("go on")
+        queries, keys, values = arrays if how else (None, *arrays)
+        if how and queries is None:
+            check_array("queries", queries, (), layer)
+        if how and keys is not None and layer in seq_lens.ahead:
+            behind = min({*range(len(seq_lens.layers))} - seq_lens.ahead)
             raise StepError(
                 f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
                 "Give every layer its tokens once per step, or drop the step with trim(0)."
             )
-        # Arrays can be changed in place, and would still equal the signature that holds them.
-        if scale is not None and type(scale) is not float:
-            scale = finite("scale", scale)
-        if softcap is not None and type(softcap) is not float:
-            softcap = finite("softcap", softcap)
-        kind = self._kind_of[layer]
-        call, step = self._calls.get(kind), self._steps.get(kind)
-        try:
-            signature: Any = (
-                None if queries is None else (queries.shape, queries.dtype),
-                (scale, softcap, bool(latent)),
-                None if keys is None else (keys.shape, keys.dtype, values.shape, values.dtype),
-                values is None,
-                None if lengths is None else plain(lengths),
-            )
-            if call is not None and signature != call.signature:
-                call = None
-        except (AttributeError, TypeError):  # Not arrays: Call says what is wrong.
-            signature = call = None
-        if call is None:
-            spec, n_rows = store.layout.layers[layer], len(seq_lens.offsets)
-            call = Call(spec, n_rows, layer, queries, keys, values, lengths, scale, softcap, latent)
-            call.signature, self._calls[kind], step = signature, call, None
-        if step is None or step.before is not seq_lens.layers[layer] or step.moves != store.moves:
-            step = self._plan(store, layer, call)
-        if step.writes:
-            # Before the launch, so that Ctrl-C cannot hide what it overwrote.
-            seq_lens.interrupted, seq_lens.layers[layer] = layer, step.after
+        given = queries, keys, values, how.get("sinks")
+        scoring = how.get("scale"), how.get("softcap"), how.get("latent", False)
+        n_tokens = self._signatures.of(layer, given, *scoring).n_tokens
+        held = seq_lens.layers[layer].held
+        counts = checked_lengths(n_tokens if lengths is None else lengths, len(held), n_tokens)
+        starts = held if keys is not None else _starts_of_stored(layer, held, counts)
+        step = self._implied
+        same = step and (step.offsets, step.lengths, step.n_tokens) == (starts, counts, n_tokens)
+        if step and same and (keys is None or self._has_room):
+            return step
+        self._implied, self._has_room = None, keys is not None
+        step = self._step(starts, counts, n_tokens)
+        if keys is not None and any(counts):
+            self._allocate(starts, counts)
+            seq_lens.prepared, seq_lens.interrupted = object(), None  # Until a layer has it.
+        self._implied = step
         return step
 
-    def abandon(self, store: Store) -> None:
-        """After a call has failed: leave no launch pending that only this thread could start."""
-        self.forget()  # A plan that was not launched may be lazy too.
-        with suppress(ValueError):  # Under a transform, where nothing was launched.
-            store.submit()
 
-    def _plan(self, store: Store, layer: int, call: Call) -> Step:
-        kind = self._kind_of[layer]
-        self._steps.pop(kind, None)
-        step = Step(store, kind, self._seq_lens.layers[layer], call)
-        if not call.has_keys:
-            step.check_history(layer)
-        elif step.writes:
-            step.check_capacity(self.capacity)
-            self._seq_lens.interrupted = layer
-            try:
-                store.allocate(step.starts, step.counts, self.capacity)
-            except CacheOverflowError:
-                self._seq_lens.interrupted = None
-                raise
-            if not self._seq_lens.ahead:
-                self._steps.clear()
-        self._steps[kind] = step
-        return step
-
-    def finish(self, layer: int, step: Step, out: mx.array | None = None) -> None:
-        seq_lens = self._seq_lens
-        if step.writes:
-            if step.after.held != seq_lens.offsets:
-                seq_lens.ahead.add(layer)
-            if len(seq_lens.ahead) == len(seq_lens.layers) and seq_lens.catch_up():
-                self._steps.clear()
-                step.store.deallocate(seq_lens)
-            seq_lens.interrupted = None
-        if out is not None and step.is_heavy and seq_lens.ahead:
-            step.store.target.pace(step.running, out)
-        if self.deferring:
-            if not seq_lens.ahead and step.may_trail:
-                step.store.submit()
-        elif not seq_lens.ahead or step.store.shared:
-            # With the output, the device gets the whole step at once and can overlap its parts.
-            step.store.submit(() if out is None else [out])
+def _starts_of_stored(
+    layer: int, held: tuple[int, ...], counts: tuple[int, ...]
+) -> tuple[int, ...]:
+    starts = tuple(map(sub, held, counts))
+    if min(starts) < 0:
+        row = starts.index(min(starts))
+        raise ValueError(
+            f"Row {row} has {counts[row]:,} queries but layer {layer} holds only "
+            f"{held[row]:,} tokens. Pass the keys and values too, or append them first."
+        )
+    return starts

@@ -1,218 +1,244 @@
-"""One call at one position, planned once and then replayed for every layer of its kind."""
+"""A step: prepared once, launched per layer, committed per row."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import groupby
+from operator import add
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ..errors import CacheOverflowError, RollbackError
-from ..spec.lengths import LayerLengths
+from ..errors import RollbackError, StepError
+from ..spec.arguments import index, integer, one_each
+from ..spec.lengths import LayerLengths, SequenceLengths
 from ..storage.store import Store
-from ..targets.base import Region, Seen
-from ..targets.plan import Plan
-from .attention import causal_attention, masked_attention, without_gaps
-from .call import Call
-from .pieces import Pieces
+from .call import SHORT_TOKENS, Call
+from .signature import NOT_ARRAYS, Signature, Signatures, cast_back, check_array
 
-_SHORT_TOKENS = 8  # Up to here a call is fused wherever the target can.
-_HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the host.
+T = TypeVar("T")
+Extended = list[tuple[slice, mx.array, mx.array]]
 
 
 class Step:
-    """Nothing is written until write(), extend() or attend()."""
+    """The same new tokens for every layer of a cache. KVCache.prepare() makes one.
 
-    def __init__(self, store: Store, kind: int, before: LayerLengths, call: Call) -> None:
-        self.store, self.kind, self.before, self.spec = store, kind, before, call.spec
-        self.n_tokens, self.counts = call.n_tokens, call.counts
-        self._call, self.moves = call, store.moves
-        self._write_plan: Plan | None = None
-        self._fused_plan: Plan | None = None
-        self._shared: dict[object, mx.array] = {}
-        self.casts, self.scoring = call.casts, call.scoring
-        self.is_long = call.n_tokens > _SHORT_TOKENS
-        self.is_heavy = self.is_long and sum(call.counts) >= _HEAVY_TOKENS
-        self.running: list[mx.array] = []
-        self.writes = call.has_keys and any(call.counts)
-        if call.has_keys:
-            self.starts, self.after = before.held, before.advanced(call.counts)
-        else:
-            self.starts, self.after = tuple(map(int.__sub__, before.held, call.counts)), before
+    >>> from kvcache import KVCache
+    >>> cache, x = KVCache(n_layers=2, n_kv_heads=1, head_dim=64), mx.ones((1, 1, 3, 64))
+    >>> step = cache.prepare(3)
+    >>> for layer in range(2):
+    ...     x = step.attend(layer, x, x, x)
+    >>> step.commit(2)
+    >>> cache.offsets
+    [2]
+    """
 
-    @cached_property
-    def fused(self) -> bool:
-        """Asked once room is secured, since that decides what a long write overwrites."""
-        target, retention = self.store.target, self.spec.retention
-        if not self.n_tokens:
-            return False
-        if self.writes and self.store.overruns(self.kind, max(self.counts)):
-            return False
-        if not self.is_long:
-            return target.fuses(self.spec)
-        history = sum(map(retention.n_seen, self.after.held))
-        n_scores = self.n_tokens * self._call.n_heads * history
-        return target.fuses(self.spec) and target.beats_gathering(self.n_tokens, n_scores)
-
-    def check_capacity(self, capacity: int) -> None:
-        layer, highest = self.store.layout.first_global, max(self.after.held)
-        if layer is not None and highest > capacity:
-            row = self.after.held.index(highest)
-            where = f"Row {row} of layer" if len(self.counts) > 1 else "Layer"
-            raise CacheOverflowError(
-                f"{where} {layer} holds {self.starts[row]:,} of "
-                f"{capacity:,} tokens and cannot take {self.counts[row]:,} more. "
-                "Raise `capacity`, call trim(), or give the layer a `window`."
-            )
-
-    def check_history(self, layer: int) -> None:
-        """Queries with no keys stand on stored tokens, whose windows must all be there."""
-        for row, (start, count) in enumerate(zip(self.starts, self.counts, strict=True)):
-            if start < 0:
-                raise ValueError(
-                    f"Row {row} has {count:,} queries but layer {layer} holds only "
-                    f"{start + count:,} tokens. Pass the keys and values too, or append them first."
-                )
-            if count and self.spec.retention.oldest_seen(start) < self.before.oldest[row]:
-                raise RollbackError(
-                    f"Layer {layer} has evicted tokens that the first of row {row}'s {count:,} "
-                    f"queries sees. Use shorter calls, or a `rollback` of at least {count - 1:,}."
-                )
-
-    def _plan(self, writing: bool) -> Plan:
-        plan = self.store.plan(self.kind, self.starts, self.counts, writing)
-        plan.launches = self._call.launches
-        return plan
-
-    def write(self, region: Region, keys: mx.array, values: mx.array) -> None:
-        if self._write_plan is None:
-            self._write_plan = self._plan(writing=True)
-        self.store.target.append(region, self._write_plan, keys, values)
-
-    @property
-    def may_trail(self) -> bool:
-        """Whether some layer's write may still be pending once the outputs are evaluated."""
-        return self.is_long or not any(self.starts)
+    def __init__(
+        self,
+        store: Store,
+        seq_lens: SequenceLengths,
+        signatures: Signatures,
+        offsets: tuple[int, ...],
+        lengths: tuple[int, ...],
+        n_tokens: int,
+    ) -> None:
+        self.offsets = offsets
+        """Per row, the position of the step's first token."""
+        self.lengths = lengths
+        """Per row, the step's real tokens."""
+        self.n_tokens = n_tokens
+        """The length of the step's arrays, padding included."""
+        self._store, self._seq_lens, self._signatures = store, seq_lens, signatures
+        self._kind_of, self._regions = store.layout.kind_of, store.regions
+        self._ticket = seq_lens.prepared
+        """None for a step that bare calls imply."""
+        self._latest: dict[int, Call] = {}
+        """By kind of layer."""
+        self._calls: dict[tuple[Signature, LayerLengths], Call] = {}
+        # A long call, or a first one, has outputs that do not wait for its writes.
+        self._unsubmitted = n_tokens > SHORT_TOKENS or not any(offsets)
 
     @cached_property
-    def _from_inputs(self) -> bool:
-        """Whether the call's own tokens are taken from its inputs rather than gathered."""
-        overruns = self.spec.retention.overruns(max(self.counts))
-        first_call = not any(self.starts) and not self.spec.format.quantized
-        return self.writes and (overruns or first_call)
-
-    @cached_property
-    def _read_plan(self) -> Plan:
-        plan = self._plan(writing=False)
-        plan.follows_write = self.writes and not self._from_inputs
-        return plan
-
-    @cached_property
-    def _pieces(self) -> Pieces | None:
-        """For a call whose temporaries would be too large at once. A window bounds its own."""
-        if self.spec.retention.bounded:
-            return None
-        pieces = Pieces(self.store.target, self._read_plan, self._call.n_heads, self.scoring)
-        return pieces if pieces.needed else None
-
-    @cached_property
-    def _blocks(self) -> list[tuple[slice, int, Plan]]:
-        """The ranges of rows that are alike, each with its count and its plan for gathering."""
-        plan, blocks, first = self._read_plan, [], 0
-        for (_, count), members in groupby((row.start, row.count) for row in plan.rows):
-            rows = slice(first, first := first + len(list(members)))
-            blocks.append((rows, count, replace(plan, rows=plan.rows[rows], prepared={})))
-        return blocks
-
-    @cached_property
-    def _sees_all(self) -> bool:
-        """Whether one query in each row sees all of one gather, as in decoding."""
-        one_each = self.n_tokens == 1 and len(self._blocks) == 1 and self.counts[0] == 1
-        return one_each and not self._from_inputs and self._pieces is None
-
-    def _part(self, array: mx.array, rows: slice, count: int) -> mx.array:
-        return (
-            array if len(self._blocks) == 1 and count == self.n_tokens else array[rows, :, :count]
-        )
-
-    def extend(
-        self, region: Region, keys: mx.array | None, values: mx.array | None, own_use: bool = False
-    ) -> list[tuple[slice, Seen]]:
-        """Write, and return every token that the call's queries see.
-
-        The result has an entry for each range of rows that are alike. With `own_use` it is for
-        causal_attention(), which takes screened tokens and no rows without a query.
-        """
-        new = (keys, values) if keys is not None and values is not None and self.writes else None
-        if new and not self._from_inputs:
-            self.write(region, *new)
-        results = []
-        for rows, count, plan in self._blocks:
-            if own_use and not count:
-                continue
-            start = plan.rows[0].start
-            screen = own_use and self.spec.retention.evicts(start + count)
-            own = [self._part(x, rows, count) for x in new or () if self._from_inputs and count]
-            if own and not (start or screen or self.spec.format.quantized):
-                results.append((rows, Seen(*own)))
-            else:
-                results.append((rows, gather(self.store, region, plan, own, screen)))
-        if new and self._from_inputs:
-            self.write(region, *new)
-        return results
+    def positions(self) -> mx.array:
+        """`offsets` as an array, which is what RoPE needs under kvcache.capture()."""
+        return self._store.target.positions(self._regions[0], self.offsets)
 
     def attend(
         self,
-        region: Region,
+        layer: int,
         queries: mx.array,
-        keys: mx.array | None,
-        values: mx.array | None,
-        sinks: mx.array | None,
+        keys: mx.array | None = None,
+        values: mx.array | None = None,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: mx.array | None = None,
+        latent: bool = False,
     ) -> mx.array:
-        if self.fused:
-            if self._fused_plan is None:
-                self._fused_plan = self._plan(writing=False)
-            return self.store.target.attend(
-                region, self._fused_plan, self.scoring, queries, keys, values, sinks
+        """Store a layer's keys and values, and attend. The arguments are KVCache.attend()'s.
+
+        Without keys, it attends again to a layer that has had the step, as shared layers do.
+        """
+        seq_lens = self._seq_lens
+        if not self._store.running:
+            how = {"scale": scale, "softcap": softcap, "sinks": sinks, "latent": latent}
+            return self._alone(self.attend, layer, queries, keys, values, **how)
+        try:
+            call = self._latest[self._kind_of[layer]]
+            looks = (
+                (queries.shape, queries.dtype),
+                keys is values is None or (keys.shape, keys.dtype, values.shape, values.dtype),  # type: ignore[union-attr]
+                sinks is None or (sinks.shape, sinks.dtype),
+                *(scale, softcap, latent),
             )
-        if not self._sees_all and self._pieces is None:
-            return self._attend_by_rows(region, queries, keys, values, sinks)
-        if keys is not None and values is not None:
-            self.write(region, keys, values)
-        if self._pieces is not None:
-            return self._pieces.attend(region, queries, sinks, self._call.out_dim)
-        plan = self._read_plan
-        keys, values, _ = without_gaps(self.store.target.gather(region, plan), plan, self.scoring)
-        return masked_attention(queries, keys, values, None, self.scoring, sinks)
-
-    def _attend_by_rows(
-        self,
-        region: Region,
-        queries: mx.array,
-        keys: mx.array | None,
-        values: mx.array | None,
-        sinks: mx.array | None,
-    ) -> mx.array:
-        shape, out = (*queries.shape[:3], self._call.out_dim), None
-        for rows, seen in self.extend(region, keys, values, own_use=True):
-            count = self.counts[rows.start]
-            some = self._part(queries, rows, count)
-            seen = without_gaps(seen, self._read_plan, self.scoring)
-            block = causal_attention(
-                some, seen, self.spec.retention, self.scoring, sinks, self._shared
+            planned = (
+                call.looks == looks
+                and call.before is seq_lens.layers[layer]
+                and call.moves == self._store.moves
+                and seq_lens.interrupted is None
+                and layer >= 0
             )
-            if block.shape == shape:
-                return block
-            out = mx.zeros(shape, queries.dtype) if out is None else out
-            out[rows, :, :count] = block
-        return mx.zeros(shape, queries.dtype) if out is None else out
+        except (LookupError, *NOT_ARRAYS):
+            planned = False
+        if not planned:
+            layer = index("layer", layer, len(self._kind_of))
+            if queries is None:
+                check_array("queries", queries, (), layer)
+            call = self._call(layer, (queries, keys, values, sinks), scale, softcap, latent)
+        if call.writes:
+            # Before the launch, so that Ctrl-C cannot hide what it overwrote.
+            seq_lens.interrupted, seq_lens.layers[layer] = layer, call.after
+            seq_lens.ahead.add(layer)
+        if call.is_plain:
+            out = (call.fused or call).attend(self._regions[layer], queries, keys, values, sinks)
+        else:
+            out = self._cast_and_paced(call, layer, (queries, keys, values, sinks))
+        seq_lens.interrupted = None
+        return out
 
+    def _cast_and_paced(self, call: Call, layer: int, arrays: Sequence[Any]) -> mx.array:
+        out = (call.fused or call).attend(self._regions[layer], *call.signature.cast(*arrays))
+        if call.is_heavy and 0 < len(self._seq_lens.ahead) < len(self._kind_of):
+            self._store.target.pace(call.running, out)
+        return cast_back(out, arrays[0])
 
-def gather(
-    store: Store, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
-) -> Seen:
-    if plan.rows[0].start + plan.rows[0].count:
-        return store.target.gather(region, plan, new, screen)
-    record_format, empty = plan.spec.format, (len(plan.rows), plan.spec.heads, 0)
-    keys, values = (mx.zeros((*empty, s.dim), record_format.dtype) for s in record_format.sides)
-    return Seen(keys, values)
+    def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
+        """Store a layer's keys and values, and no more."""
+        self._write(Call.write, layer, keys, values)
+
+    def extend(self, layer: int, keys: mx.array, values: mx.array) -> Extended:
+        """append(), returning what the new tokens see, for a model that attends by itself.
+
+        There is one (rows, keys, values) for each range of rows that have the same lengths.
+        """
+        blocks = self._write(Call.extend, layer, keys, values)
+        return [(rows, seen.keys, seen.values) for rows, seen in blocks]
+
+    def _write(self, launch: Callable[..., T], layer: int, keys: Any, values: Any) -> T:
+        if not self._store.running:
+            return self._alone(self._write, launch, layer, keys, values)
+        seq_lens, layer = self._seq_lens, index("layer", layer, len(self._kind_of))
+        call = self._call(layer, (None, keys, values, None), None, None, False)
+        if call.signature.casts:
+            _, keys, values, _ = call.signature.cast(None, keys, values, None)
+        if call.writes:
+            seq_lens.interrupted, seq_lens.layers[layer] = layer, call.after
+            seq_lens.ahead.add(layer)
+        result = launch(call, self._regions[layer], keys, values)
+        seq_lens.interrupted = None
+        return result
+
+    def _call(
+        self, layer: int, arrays: Sequence[Any], scale: Any, softcap: Any, latent: bool
+    ) -> Call:
+        self._require_open()
+        signature = self._signatures.of(layer, arrays, scale, softcap, latent)
+        call = self._planned(layer, signature, self._seq_lens.layers[layer])
+        self._latest[signature.kind] = call
+        return call
+
+    def _planned(self, layer: int, signature: Signature, before: LayerLengths) -> Call:
+        call = self._calls.get((signature, before))
+        if call is not None and call.moves == self._store.moves:
+            return call
+        if signature.n_tokens != self.n_tokens:
+            raise StepError(
+                f"Layer {layer} was given {signature.n_tokens:,} tokens in a step of "
+                f"{self.n_tokens:,}. If the rest is padding, pass `padded_to` to prepare()."
+            )
+        if signature.has_keys and before.held != self.offsets:
+            raise StepError(f"Layer {layer} already has this step's tokens. Give it them once.")
+        if not signature.has_keys and before.held != tuple(map(add, self.offsets, self.lengths)):
+            raise StepError(f"Layer {layer} lacks this step's tokens. Pass its keys and values.")
+        call = Call(self._store, signature, before, self.offsets, self.lengths)
+        if not signature.has_keys:
+            call.check_history(layer)
+        self._calls[signature, before] = call
+        return call
+
+    def _require_open(self) -> None:
+        if self._ticket and self._seq_lens.prepared is not self._ticket:
+            raise StepError("This step has been committed or dropped. Call prepare() again.")
+        if self._seq_lens.interrupted is not None:
+            self._seq_lens.require_whole("go on")
+
+    def run(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call `forward`, which makes this step's calls, and return its result.
+
+        This is quicker than bare calls, which each look out for transforms and for other threads.
+        The caller evaluates the result. On a pool, other threads wait until `forward` ends.
+        """
+        try:
+            return self._store.hold(forward, args, kwargs)
+        except BaseException:
+            self._forget()
+            raise
+
+    def _alone(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        self._unsubmitted = True
+        return self.run(method, *args, **kwargs)
+
+    def _forget(self) -> None:
+        """A plan that was not launched may be lazy, and so of no use to another thread."""
+        self._latest, self._calls = {}, {}
+        vars(self).pop("positions", None)
+
+    def commit(self, accepted: int | Sequence[int] | mx.array | None = None) -> None:
+        """End the step, and keep each row's first `accepted` tokens: by default all.
+
+        Raises RollbackError, leaving the step open, if a sliding layer cannot give the rest back.
+        """
+        seq_lens, n_layers = self._seq_lens, len(self._kind_of)
+        self._require_open()
+        if len(seq_lens.ahead) < n_layers and any(self.lengths):
+            lacking = min({*range(n_layers)} - seq_lens.ahead)
+            raise StepError(
+                f"Only {len(seq_lens.ahead)} of {n_layers} layers have this step, and layer "
+                f"{lacking} does not. Give every layer its tokens, or drop the step with trim(0)."
+            )
+        self._end(tuple(map(add, self.offsets, self._accepted(accepted))), self._unsubmitted)
+
+    def _accepted(self, accepted: Any) -> Sequence[int]:
+        if accepted is None:
+            return self.lengths
+        given = zip(
+            one_each("accepted", accepted, len(self.lengths), "row"), self.lengths, strict=True
+        )
+        counts = [integer("accepted", n, 0, most) for n, most in given]
+        for layer_lens in self._seq_lens.distinct():
+            for row, (offset, n) in enumerate(zip(self.offsets, counts, strict=True)):
+                if layer_lens.retention.keep < offset + n < (floor := layer_lens.floor(row)):
+                    raise RollbackError(
+                        f"Row {row} must keep {floor - offset:,} of its {self.lengths[row]:,} new "
+                        f"tokens, not {n:,}: a sliding layer has evicted what it would see. Raise "
+                        "`rollback`, or accept more."
+                    )
+        return counts
+
+    def drop(self) -> None:
+        """End the step and keep none of it, as trim(0) does. An ended step is left as it is."""
+        if self._seq_lens.prepared is self._ticket:
+            self._seq_lens.check_rewind(self.offsets)
+            self._end(self.offsets, True)
+
+    def _end(self, offsets: Sequence[int], submit: bool) -> None:
+        self._forget()
+        self._store.settle(self._seq_lens, offsets, submit)

@@ -152,7 +152,7 @@ class Arenas:
             self.moves += 1
             blocks.resize(n_pages, moves)
         for allocation in self.allocations:
-            if allocation.buffer.shape[0] != n_pages:
+            if allocation.n_strips != n_pages:
                 self._reallocate(allocation, n_pages)
         if n_pages > blocks.n_pages:
             blocks.max_pages = max(blocks.max_pages, n_pages)

@@ -137,6 +137,11 @@ class ContiguousStore(Store):
         if self.reserve is None:
             self._resize([self._room(layer, 0, capacity) for layer in range(len(self.slots))])
 
+    def even_out(self) -> None:
+        most = dict(sorted({*zip(self.layout.kind_of, self.slots, strict=True)}))
+        if (slots := [*map(most.__getitem__, self.layout.kind_of)]) != self.slots:
+            self._resize(slots)
+
     def _resize(self, slots: Sequence[int]) -> None:
         """Grow layers to `slots`, never holding more than one layer's worth beyond the result."""
         self._require(slots, self.slots)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 import mlx.core as mx
@@ -76,9 +77,7 @@ class PagedStore(Store):
     def _page_tables(self) -> list[PageTable]:
         return [PageTable(self.arenas, kind, tables) for kind, tables in enumerate(self._tables)]
 
-    @property
-    def moves(self) -> int:  # type: ignore[override]
-        return self.arenas.moves
+    moves = property(attrgetter("arenas.moves"))
 
     def close(self) -> None:
         with self.guard, self.pool.changing():

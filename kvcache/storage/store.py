@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from ..errors import StepError
+from ..spec.device import refuse_transforms
 from ..spec.layout import Layout
-from ..spec.lengths import SequenceLengths
+from ..spec.lengths import REWINDING, SequenceLengths
 from ..spec.origin import Origin
 from ..targets.base import Region, Target
 from ..targets.plan import Plan, RowPlan, Run
@@ -35,6 +36,8 @@ class Store(ABC):
     pool: Any = None
     shared = False
     """Whether other caches, maybe on other threads, launch on the same allocations."""
+    running = False
+    """Whether a caller has the guard, and answers for submitting what is launched."""
 
     @property
     @abstractmethod
@@ -90,6 +93,9 @@ class Store(ABC):
     def extend_to(self, capacity: int) -> None:  # noqa: B027
         """Follow a new capacity, if storage is allocated ahead of need."""
 
+    def even_out(self) -> None:  # noqa: B027
+        """Finish a growth that is being spread over several steps."""
+
     def close(self) -> None:  # noqa: B027
         """Give back what is shared with other caches."""
 
@@ -103,6 +109,39 @@ class Store(ABC):
                 self.submit()
                 raise
         return result
+
+    def hold(self, action: Callable[..., T], args: Any, kwargs: Any) -> T:
+        """Run a part of a step. What it launches is submitted only if others may need it."""
+        if self.running:
+            return action(*args, **kwargs)
+        refuse_transforms()
+        with self.guard:
+            try:
+                self.running = True
+                result = action(*args, **kwargs)
+                self.running = False
+                if self.shared:
+                    self.submit()
+            except BaseException:
+                self.running = False
+                self.abandon()
+                raise
+        return result
+
+    def abandon(self) -> None:
+        """After a call has failed: leave no launch pending that only this thread could start."""
+        with suppress(ValueError):  # Under a transform, where nothing was launched.
+            self.submit()
+
+    def settle(self, seq_lens: SequenceLengths, offsets: Sequence[int], submit: bool) -> None:
+        """End any step, with every layer at `offsets`."""
+        with self.guard:
+            if submit:
+                self.submit()
+            seq_lens.interrupted = REWINDING
+            seq_lens.move_to(offsets)
+            self.deallocate(seq_lens)
+            seq_lens.interrupted = None
 
     def tickets(self) -> list[mx.array]:
         return [region.allocation.ticket for region in self.regions]

@@ -10,6 +10,7 @@ from .arenas import Arenas
 from .block_table import BlockTable
 from .blocks import NO_BLOCKS
 
+_LEAST_WIDTH = 16  # blocks
 _SMALL = 512  # Up to so many entries, sending a table whole is less work than a patch.
 
 
@@ -51,7 +52,9 @@ class PageTable:
 
     def _whole(self, rows: list[NDArray[np.int32]], longest: int, per_block: int) -> mx.array:
         geometry = self._arenas.geometry
-        width = max(8, 1 << longest.bit_length()) * per_block
+        width = _LEAST_WIDTH * per_block
+        while width <= longest * per_block:
+            width *= 4  # A table's shape is part of a trace, so there are few.
         table = np.zeros((len(rows), width, geometry.packings[self._kind].n_layers), np.int32)
         for row, pages in enumerate(rows):
             table[row, : len(pages) * per_block] = geometry.first_records(self._kind, pages)

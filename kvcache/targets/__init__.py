@@ -110,6 +110,16 @@ def resolve(name: str | None, uses: Sequence[Use] = ()) -> Target:
     return _Substitute(f"the {failed.splitlines()[0]}")
 
 
+def why_no_capture(target: Target) -> str:
+    """Why this target's launches must not go into a trace, or "" if they may."""
+    if not isinstance(target, KernelTarget):
+        return 'the shapes of "ops" change at every step'
+    check = partial(selftest.check_ordering, target, selftest.RACE_REPEATS, captured=True)
+    with _lock:
+        failure = _failure(target, "ordering under capture", check)
+    return f"the kernels failed their self-test under capture: {failure}" if failure else ""
+
+
 def _warn_once(topic: str, message: str) -> None:
     if topic not in _warned:
         _warned.add(topic)

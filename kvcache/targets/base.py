@@ -1,9 +1,10 @@
 """What a target must do: hold records, and write, read and move them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -30,6 +31,17 @@ class Allocation:
         self.old_ticket: mx.array | None = None
         self.backlog = 0
 
+    @property
+    def n_strips(self) -> int:
+        return len(self.buffer if self.whole is None else self.whole)
+
+    @classmethod
+    def traced(cls, buffer: mx.array, ticket: mx.array) -> "Allocation":
+        """Stands for one inside mx.compile, where nothing may be evaluated."""
+        allocation = cls(buffer, ticket)
+        allocation.backlog = -(2**62)
+        return allocation
+
 
 @dataclass(slots=True)
 class Region:
@@ -42,14 +54,14 @@ class Region:
     """On a pool: `member`, for the kernels."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Scoring:
     scale: float
     softcap: float | None = None
     latent: bool = False
     """Whether queries meet the key and the value side by side, and the key is what is summed."""
 
-    @property
+    @cached_property
     def is_stock(self) -> bool:
         """Whether MLX's own attention can score this way."""
         return self.softcap is None and not self.latent
@@ -64,6 +76,20 @@ class Seen(NamedTuple):
     """If screened, the arrays hold zeros for what was not finite. Such a token's entry here is the
     first position whose window no longer holds it, and any other token's is 0.
     """
+
+
+class Fused(Protocol):
+    """The launches of one call, bound to its plan. They serve every layer of a kind."""
+
+    sizes: Hashable
+    """With the shapes of `arrays`, all that a trace of attend() depends on."""
+    arrays: list[Any]
+
+    def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
+        """Store `keys` and `values`, if given, and attend over storage in place."""
+
+    def reading(self, arrays: list[Any]) -> "Fused":
+        """The same launches on other `arrays`, such as a trace's inputs."""
 
 
 MAX_BACKLOG = 64
@@ -143,25 +169,30 @@ class Target(ABC):
         return array
 
     def fuses(self, spec: LayerSpec) -> bool:
-        """Whether attend() covers such a layer."""
+        """Whether fused() covers such a layer."""
         return False
 
     def beats_gathering(self, n_queries: int, n_scores: int) -> bool:
-        """Whether attend() is the quicker way for a long call."""
+        """Whether fused() is the quicker way for a long call."""
         return False
 
-    def attend(
+    def fused(
         self,
         region: Region,
         plan: Plan,
-        scoring: Scoring,
-        queries: mx.array,
-        keys: mx.array | None,
-        values: mx.array | None,
-        sinks: mx.array | None,
-    ) -> mx.array:
-        """Store `keys` and `values`, if given, and attend over storage in place."""
+        scoring: Scoring | None,
+        shape: Sequence[int] = (),
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> Fused:
+        """For queries of this [rows, heads, tokens]. Without `scoring`, it only stores."""
         raise TypeError(f"The {self.name} target has no fused attention.")
+
+    def positions(self, region: Region, offsets: Sequence[int]) -> mx.array:
+        return mx.array([*offsets], mx.int32)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return mx.compile(function)
 
     @abstractmethod
     def copy(self, x: mx.array) -> mx.array: ...

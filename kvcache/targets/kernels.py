@@ -1,19 +1,19 @@
 """The `metal` and `cuda` targets: each operation as launches of the kernels in metal_src/."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..spec.formats import Records
+from ..spec.formats import Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
 from . import tuning
 from .base import Allocation, Integers, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
-from .plan import Launches, Plan, Prepared, Run
+from .plan import Plan, Run
 from .tiling import ceil_div, tiling_for
-from .uploads import Uploads, fields_of
+from .uploads import FIXED_FIELDS, Uploads, fields_of
 from .variants import STORAGE, Variants, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
@@ -39,6 +39,46 @@ def _appends_apart(spec: LayerSpec, n_tokens: int) -> bool:
     return n_tokens > _SHORT_QUERIES
 
 
+class _Launches(NamedTuple):
+    """Those of one call, which serve every step whose `sizes` are the same."""
+
+    sizes: Hashable
+    append: Launch | None = None
+    attend: Launch | None = None
+    merge: Launch | None = None
+    inline: bool = False
+    """Whether attention stores the call's tokens itself."""
+    swaps: bool = False
+    """Whether the result has its queries before its heads."""
+
+
+class _Fused:
+    __slots__ = ("_launches", "arrays", "sizes")
+
+    def __init__(self, launches: _Launches, arrays: list[Any]) -> None:
+        self._launches, self.sizes, self.arrays = launches, launches.sizes, arrays
+        """The plan, and the page table or None."""
+
+    def reading(self, arrays: list[Any]) -> "_Fused":
+        return _Fused(self._launches, arrays)
+
+    def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
+        (_, append, attend, merge, inline, swaps), (plan, table) = self._launches, self.arrays
+        pages = () if table is None else (table, region.on_device)
+        if append is not None:
+            append.run([plan, keys, values, *pages], region.allocation)
+        if attend is None:
+            return None
+        inputs = [plan, queries, keys, values] if inline else [plan, queries]
+        if sinks is not None:
+            inputs.append(sinks)
+        inputs += pages
+        (out,) = attend.run(inputs, region.allocation)
+        if merge is not None:
+            (out,) = merge.start(inputs=[plan, out])
+        return out.swapaxes(1, 2) if swaps else out
+
+
 class KernelTarget(Target):
     def __init__(self, name: str) -> None:
         self.name = name
@@ -59,7 +99,9 @@ class KernelTarget(Target):
         words = mx.zeros((strips, slots, size // word), _WORDS[word])
         # MLX ends a command buffer once the elements bound to it pass a limit, used or not. So
         # kernels get a view that has the buffer's address and shape, but spans one element.
-        view = mx.broadcast_to(words[:1, :1, :1], words.shape)
+        # A pool's kernels never ask for its length. Leaving that out lets a trace outlast growth.
+        shown = LEAST_DEVICE_SIZE if isinstance(record_format, Opaque) else strips
+        view = mx.broadcast_to(words[:1, :1, :1], (shown, *words.shape[1:]))
         return Allocation(view, first_ticket(), whole=words)
 
     def adopt(self, records: mx.array) -> Allocation:
@@ -73,32 +115,29 @@ class KernelTarget(Target):
         assert allocation.whole is not None
         return allocation.whole.view(record_format.record_dtype)
 
+    def positions(self, region: Region, offsets: Sequence[int]) -> mx.array:
+        fields = [*[0] * FIXED_FIELDS, *offsets]
+        return self.uploads.plan(region.allocation, "positions", fields)[FIXED_FIELDS:]
+
     def append(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
-        prepared = plan.prepared.get("append")
-        if prepared is None:
-            if "append" not in plan.launches:
-                plan.launches["append"] = Launches((), self._variants.append(plan))
-            fields = self._plan_array(region, plan, "append", fields_of(plan))
-            prepared = plan.prepared["append"] = Prepared(plan.launches["append"], fields)
-        inputs: list[Any] = [prepared.fields, keys, values]
-        if plan.table is not None:
-            inputs += (plan.table, region.on_device)
-        prepared.launches.first.run(inputs, region.allocation)
+        if "append" not in plan.prepared:
+            plan.prepared["append"] = self.fused(region, plan, None)
+        plan.prepared["append"].attend(region, None, keys, values, None)
 
     def gather(
         self, region: Region, plan: Plan, new: Sequence[mx.array] = (), screen: bool = False
     ) -> Seen:
         key = f"gather {len(new)} {screen}"
-        prepared = plan.prepared.get(key)
-        if prepared is None:
-            prepared = plan.prepared[key] = Prepared(
-                Launches((), self._variants.gather(plan, bool(new), screen)),
+        if key not in plan.prepared:
+            plan.prepared[key] = (
+                self._variants.gather(plan, bool(new), screen),
                 self._plan_array(region, plan, "gather", fields_of(plan)),
             )
-        inputs: list[Any] = [prepared.fields, *new]
+        launch, fields = plan.prepared[key]
+        inputs: list[Any] = [fields, *new]
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
-        return Seen(*prepared.launches.first.run(inputs, region.allocation))
+        return Seen(*launch.run(inputs, region.allocation))
 
     def pace(self, running: list[mx.array], output: mx.array) -> None:
         mx.async_eval(output)
@@ -112,6 +151,52 @@ class KernelTarget(Target):
     def beats_gathering(self, n_queries: int, n_scores: int) -> bool:
         return n_queries <= self.tuning.most_queries and n_scores <= self.tuning.most_scores
 
+    def fused(
+        self,
+        region: Region,
+        plan: Plan,
+        scoring: Scoring | None,
+        shape: Sequence[int] = (),
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> _Fused:
+        longest = max([row.count for row in plan.rows])
+        if scoring is None:
+            return self._storing(region, plan, (plan.piece_tokens, longest))
+
+        n_rows, n_heads, n_queries = shape
+        inline = has_keys and not _appends_apart(plan.spec, n_queries)
+        n_columns, long_call = n_heads // plan.spec.heads * n_queries, n_queries > _SHORT_QUERIES
+        tiling = tiling_for(
+            self.tuning, plan.spec.format, scoring.latent, n_columns, long_call, self.name == "cuda"
+        )
+        per_split = plan.spec.heads * ceil_div(n_columns, tiling.columns)
+        # Tokens that are already stored are history to the queries after them.
+        history = [row.count and row.start + (0 if inline else row.count - 1) for row in plan.rows]
+        split_tokens, splits, n_launched = tuning.split_history(
+            self.tuning, history, per_split, tiling.simdgroups
+        )
+        if n_launched > MAX_ROWS:
+            split_tokens, splits, n_launched = max(history), [1] * n_rows, n_rows
+        n_appended = longest * (has_keys and not inline)
+        sizes, launches = (plan.piece_tokens, n_appended, n_launched), plan.launches.get("attend")
+        if launches is None or launches.sizes != sizes:
+            grid = tiling, per_split, n_launched, sinks is not None and element_type(sinks)
+            made = self._variants.attend(plan, scoring, shape, inline, *grid)
+            append = self._variants.append(plan) if n_appended else None
+            launches = _Launches(sizes, append, *made, inline, n_queries > 1)
+            plan.launches["attend"] = launches
+        fields = fields_of(plan, scoring, split_tokens, splits, n_launched)
+        purpose = "attend" if inline else "reuse"
+        return _Fused(launches, [self._plan_array(region, plan, purpose, fields), plan.table])
+
+    def _storing(self, region: Region, plan: Plan, sizes: Hashable) -> _Fused:
+        launches = plan.launches.get("append")
+        if launches is None or launches.sizes != sizes:
+            launches = plan.launches["append"] = _Launches(sizes, self._variants.append(plan))
+        fields = self._plan_array(region, plan, "append", fields_of(plan))
+        return _Fused(launches, [fields, plan.table])
+
     def attend(
         self,
         region: Region,
@@ -122,59 +207,10 @@ class KernelTarget(Target):
         values: mx.array | None,
         sinks: mx.array | None,
     ) -> mx.array:
-        # A plan serves calls of one shape and one scoring; only the sinks may come and go.
-        key = "attend" if sinks is None else f"attend with {sinks.dtype} sinks"
-        prepared = plan.prepared.get(key)
-        if prepared is None:
-            append = keys is not None and not _appends_apart(plan.spec, queries.shape[2])
-            prepared = plan.prepared[key] = self._prepare_attend(
-                region, plan, scoring, queries.shape, append, sinks
-            )
-        (_, attend, merge, appends), plan_array = prepared
-        inputs: list[Any] = [plan_array, queries]
-        if appends:
-            inputs += (keys, values)
-        elif keys is not None and values is not None and any(row.count for row in plan.rows):
-            self.append(region, plan, keys, values)
-        if sinks is not None:
-            inputs.append(sinks)
-        if plan.table is not None:
-            inputs += (plan.table, region.on_device)
-        out = attend.run(inputs, region.allocation)[0]
-        if merge is not None:
-            out = merge.run([plan_array, out])[0]
-        return out.swapaxes(1, 2) if queries.shape[2] > 1 else out
-
-    def _prepare_attend(
-        self,
-        region: Region,
-        plan: Plan,
-        scoring: Scoring,
-        shape: Sequence[int],
-        append: bool,
-        sinks: mx.array | None,
-    ) -> Prepared:
-        n_rows, n_heads, n_queries, _ = shape
-        n_columns, long_call = n_heads // plan.spec.heads * n_queries, n_queries > _SHORT_QUERIES
-        tiling = tiling_for(
-            self.tuning, plan.spec.format, scoring.latent, n_columns, long_call, self.name == "cuda"
-        )
-        per_split = plan.spec.heads * ceil_div(n_columns, tiling.columns)
-        # Tokens that are already stored are history to the queries after them.
-        history = [row.count and row.start + (0 if append else row.count - 1) for row in plan.rows]
-        split_tokens, splits = tuning.split_history(
-            self.tuning, history, per_split, tiling.simdgroups
-        )
-        if sum(splits) > MAX_ROWS:
-            split_tokens, splits = max(history), [1] * n_rows
-        sizes = tiling, per_split, sum(splits), sinks is not None and element_type(sinks.dtype)
-        launches = plan.launches.get("attend")
-        if launches is None or launches.sizes != sizes:
-            made = self._variants.attend(plan, scoring, shape, append, *sizes)
-            launches = plan.launches["attend"] = Launches(sizes, *made, append)
-        fields = fields_of(plan, scoring, split_tokens, splits)
-        purpose = "attend" if append else "reuse"
-        return Prepared(launches, self._plan_array(region, plan, purpose, fields))
+        """fused(), for a single launch."""
+        dtype = None if sinks is None else sinks.dtype
+        fused = self.fused(region, plan, scoring, queries.shape[:3], keys is not None, dtype)
+        return fused.attend(region, queries, keys, values, sinks)
 
     def _copying_kernel(
         self, name: str, inputs: Sequence[str], outputs: Sequence[str], word: int, **defines: object
@@ -232,7 +268,7 @@ class KernelTarget(Target):
         )
         groups = ceil_div(like.size, per_group), 1, 1
         launch = Launch(kernel, groups, _COPY_THREADS, [(like.shape, like.dtype)])
-        return launch.run(list(inputs.values()))[0]
+        return launch.start(inputs=list(inputs.values()))[0]
 
     def copy(self, x: mx.array) -> mx.array:
         words = x.view(_WORDS[x.itemsize])
@@ -255,8 +291,8 @@ class KernelTarget(Target):
         )
         groups = ceil_div(cache.size, _COPY_THREADS), 1, 1
         launch = Launch(kernel, groups, _COPY_THREADS, [(cache.shape, cache.dtype)])
-        return launch.run(
-            [integers((row_size, capacity, slot, rows.start, len(rows))), src, cache]
+        return launch.start(
+            inputs=[integers((row_size, capacity, slot, rows.start, len(rows))), src, cache]
         )[0]
 
     def delay(self, x: mx.array, rounds: int) -> mx.array:
@@ -265,4 +301,4 @@ class KernelTarget(Target):
             "delay", ["rounds", "x"], ["out"], None, True, element=element_type(x.dtype)
         )
         launch = Launch(kernel, (ceil_div(x.size, 32), 1, 1), 32, [(x.shape, x.dtype)])
-        return launch.run([integers((rounds,)), x.reshape(-1)])[0]
+        return launch.start(inputs=[integers((rounds,)), x.reshape(-1)])[0]

@@ -1,7 +1,7 @@
 """Compile kernels once, and launch them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -50,7 +50,7 @@ def integers(values: tuple[int, ...]) -> mx.array:
 class Launch:
     """All of a launch but its inputs, so that layers and steps can share it."""
 
-    __slots__ = ("_backlog", "_dtypes", "_grid", "_kernel", "_shapes", "_threadgroup")
+    __slots__ = ("_backlog", "start")
 
     def __init__(
         self,
@@ -66,30 +66,34 @@ class Launch:
                 f"This call needs {groups[0] * threads:,} GPU threads in a row, and the limit is "
                 '2^31. Split it, or use target="ops".'
             )
-        self._kernel, self._backlog = kernel, backlog
-        self._shapes = [(LEAST_DEVICE_SIZE,)] * n_tickets + [tuple(shape) for shape, _ in outputs]
-        self._dtypes = [mx.uint32] * n_tickets + [dtype for _, dtype in outputs]
-        # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
-        self._grid, self._threadgroup = (groups[0] * threads, *groups[1:]), (threads, 1, 1)
+        self._backlog = backlog
+        self.start = partial(
+            kernel,
+            output_shapes=[(LEAST_DEVICE_SIZE,)] * n_tickets + [tuple(size) for size, _ in outputs],
+            output_dtypes=[mx.uint32] * n_tickets + [dtype for _, dtype in outputs],
+            # Whole threadgroups only: Metal would cut the last one short where CUDA rounds it up.
+            grid=(groups[0] * threads, *groups[1:]),
+            threadgroup=(threads, 1, 1),
+            stream=_GPU,
+        )
+        """Takes the `inputs` of a kernel that touches no storage."""
 
     def run(
-        self, inputs: list[Any], storage: Allocation | None = None, source: Allocation | None = None
+        self, inputs: list[Any], storage: Allocation, source: Allocation | None = None
     ) -> list[mx.array]:
         """Run the kernel. This is the only way in to storage.
 
         Each allocation adds its buffer and its ticket to the inputs, and takes a new ticket from
         the start of the outputs. That chain is all that orders reads and writes in place.
         """
-        if storage is None:
-            return self._submit(inputs)
         # One statement takes all the tickets, so that Ctrl-C cannot come between them. A launch
         # that only one allocation knew of would run out of order on the other.
         if source is None:
             inputs += (storage.buffer, storage.ticket)
-            storage.ticket, *outputs = self._submit(inputs)
+            storage.ticket, *outputs = self.start(inputs=inputs)
         else:
             inputs += (source.buffer, source.ticket, storage.buffer, storage.ticket)
-            source.ticket, storage.ticket, *outputs = self._submit(inputs)
+            source.ticket, storage.ticket, *outputs = self.start(inputs=inputs)
         storage.backlog += self._backlog
         if storage.backlog >= MAX_BACKLOG:
             # Bounds the graph of a layer that nobody evaluates. In a normal decoding loop a
@@ -97,13 +101,3 @@ class Launch:
             old, storage.old_ticket, storage.backlog = storage.old_ticket, storage.ticket, 0
             mx.eval(old)
         return outputs
-
-    def _submit(self, inputs: list[Any]) -> list[mx.array]:
-        return self._kernel(
-            inputs=inputs,
-            output_shapes=self._shapes,
-            output_dtypes=self._dtypes,
-            grid=self._grid,
-            threadgroup=self._threadgroup,
-            stream=_GPU,
-        )

@@ -257,7 +257,7 @@ class OpsTarget(Target):
                 allocation.buffer[place], allocation.values[place] = new
             else:
                 allocation.buffer[place] = spec.format.encode(*new)
-        self._wrote(allocation, backlog_of(n_tokens))
+        self._wrote(allocation, 1 if n_tokens == 1 else backlog_of(n_tokens))
 
     def _append_paged(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         allocation = region.allocation
@@ -273,6 +273,16 @@ class OpsTarget(Target):
     ) -> Seen:
         record_format, first = plan.spec.format, plan.rows[0]
         length = first.start + (0 if new else first.count)
+        allocation = region.allocation
+        if (
+            length
+            and isinstance(allocation, _Planes)
+            and len(plan.rows) == 1
+            and not (new or screen)
+        ):
+            (places,) = _places(allocation, plan, length)
+            if len(places) == 1:  # As in decoding: views, and none of the work below.
+                return Seen(allocation.buffer[places[0]], allocation.values[places[0]])
         if new and record_format.quantized:
             new = record_format.decode(record_format.encode(*new))
         seen = _recut(self._stored(region, plan, length), 2, record_format) if length else new

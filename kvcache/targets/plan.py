@@ -13,14 +13,11 @@ A local position below `keep` is its own slot. Any other is `phase` slots furthe
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..spec.layout import LayerSpec
-
-if TYPE_CHECKING:
-    from .launcher import Launch
 
 
 class RowPlan(NamedTuple):
@@ -44,22 +41,6 @@ class Run(NamedTuple):
     """The records from one head to the next. 0 stands for the allocation's own strips."""
 
 
-class Launches(NamedTuple):
-    """The launches of one operation, which serve every step whose `sizes` are the same."""
-
-    sizes: tuple[object, ...]
-    first: "Launch"
-    second: "Launch | None" = None
-    appends: bool = False
-    """Whether attention stores the call's tokens itself."""
-
-
-class Prepared(NamedTuple):
-    launches: Launches
-    fields: mx.array
-    """The plan, for the kernels."""
-
-
 @dataclass(slots=True)
 class Plan:
     """One call, for every layer of a kind."""
@@ -71,10 +52,10 @@ class Plan:
     piece_tokens: int = 0
     follows_write: bool = False
     """For a gather: whether its call has just written to the layer."""
-    prepared: dict[str, Prepared] = field(default_factory=dict)
+    prepared: dict[str, Any] = field(default_factory=dict)
     """By operation, what the first layer worked out from this plan, kept for the others."""
-    launches: dict[str, Launches] = field(default_factory=dict)
-    """By operation, what later steps share while their calls have the same shapes and lengths."""
+    launches: dict[str, Any] = field(default_factory=dict)
+    """By operation, what later steps share while their calls have the same shapes."""
 
 
 def ring_runs(first: int, stop: int, keep: int, phase: int, slots: int) -> list[tuple[int, int]]:

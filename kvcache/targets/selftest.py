@@ -17,13 +17,13 @@ import numpy as np
 from ..spec.formats import Format
 from ..spec.layout import LayerSpec
 from ..spec.retention import Global, Retention, Sliding
-from .base import Region, Scoring
+from .base import Allocation, Region, Scoring
 from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
 from .timing import looks_latent
 
 _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
-_RACE_REPEATS = 20
+RACE_REPEATS = 20
 _HEADS, _KEEP, _SLACK = 2, 3, 24
 _LATENT_GROUP = 20
 # A share of a vector's length. Rounding to bfloat16 costs up to 40% of this, and one token too
@@ -284,27 +284,31 @@ def check_use(
     layer.expect_rows("a screened row", (screened.keys, screened.values), 0, n - window)
 
 
-def check_ordering(target: KernelTarget, repeats: int = 1) -> None:
+def check_ordering(target: KernelTarget, repeats: int = 1, captured: bool = False) -> None:
     """Force both races: a read behind a late write, and a write behind a late read."""
-    record_format = Format(mx.bfloat16, 64, 64)
-    spec = LayerSpec(1, record_format, Global())
-    plan = Plan(spec, [RowPlan(0, 0, 1, 0)])
-    rng = np.random.default_rng(0)
+    record_format, rng = Format(mx.bfloat16, 64, 64), np.random.default_rng(0)
+    plan = Plan(LayerSpec(1, record_format, Global()), [RowPlan(0, 0, 1, 0)])
+    sample = Region(target.allocate(1, 8, record_format))
+    write = target.fused(sample, plan, None)
+    read = target.fused(sample, plan, Scoring(1.0), (1, 1, 1), has_keys=False)
+
+    def races(buffer: mx.array, ticket: mx.array, first: mx.array, second: mx.array) -> Any:
+        region = Region(Allocation.traced(buffer, ticket))
+        write.attend(region, None, first, target.delay(first, _DELAY_ROUNDS), None)
+        after_late_write = read.attend(region, first, None, None, None)
+        # Later than the write above, or it would not be late for the one below.
+        late = read.attend(region, target.delay(after_late_write, _DELAY_ROUNDS), None, None, None)
+        write.attend(region, None, second, second, None)
+        return [region.allocation.ticket, after_late_write, late]
+
+    run = target.compile(races) if captured else races
     for _ in range(repeats):
         first, second = (_noise(rng, (1, 1, 1, 64), mx.bfloat16) for _ in range(2))
-        region = Region(target.allocate(1, 8, record_format))
-        mx.eval(first, second, region.allocation.buffer, region.allocation.ticket)
-
-        target.append(region, plan, target.delay(first, _DELAY_ROUNDS), first)
-        written, read = region.allocation.ticket, target.gather(region, plan)[0]
-        mx.eval(read, written)
-        expect("a read after a delayed write", read, first)
-
-        late_query = target.delay(first, _DELAY_ROUNDS)
-        read = target.attend(region, plan, Scoring(1.0), late_query, None, None, None)
-        target.append(region, plan, second, second)
-        mx.eval(region.allocation.ticket, read)
-        expect("a delayed read before a write", read, first)
+        storage = target.allocate(1, 8, record_format)
+        mx.eval(first, second, storage.buffer, storage.ticket)
+        mx.eval(results := run(storage.buffer, storage.ticket, first, second))
+        expect("a read after a delayed write", results[1], first)
+        expect("a delayed read before a write", results[2], first)
 
 
 def check_copies(target: KernelTarget) -> None:
@@ -338,5 +342,5 @@ def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
 def whole(target: KernelTarget) -> dict[str, Callable[[], None]]:
     return of_formats(target) | {
         "copies of many threadgroups": partial(check_copies, target),
-        "forced ordering races": partial(check_ordering, target, _RACE_REPEATS),
+        "forced ordering races": partial(check_ordering, target, RACE_REPEATS),
     }

@@ -48,11 +48,12 @@ def candidates(name: str) -> list[Tuning]:
 
 def split_history(
     tuning: Tuning, lengths: Sequence[int], per_split: int, simdgroups: int
-) -> tuple[int, list[int]]:
-    """The tokens in a split, and each row's number of splits.
+) -> tuple[int, list[int], int]:
+    """The tokens in a split, each row's number of splits, and how many splits to launch.
 
     `per_split` threadgroups of `simdgroups` work on each split. Rows are cut by their own lengths,
-    so a short row beside a long one costs only its own tokens.
+    so a short row beside a long one costs only its own tokens. A grid is part of a trace, so the
+    number launched takes few values, and the splits that are left over end at once.
     """
     wanted = max(1, tuning.threadgroups * tuning.simdgroups // (simdgroups * per_split))
     size = max(tuning.least_split * simdgroups // tuning.simdgroups, -(-sum(lengths) // wanted))
@@ -65,5 +66,12 @@ def split_history(
         splits = [max(1, -(-length // size)) for length in lengths]
         # Every row rounds up, and a few threadgroups too many would run after all the others.
         if sum(splits) <= wanted or 2 * len(lengths) > wanted:
-            return size, splits
+            return size, splits, _rounded(sum(splits), len(lengths), wanted)
         size += size // 16
+
+
+def _rounded(n_splits: int, n_rows: int, wanted: int) -> int:
+    n_launched = n_rows
+    while n_launched < n_splits:
+        n_launched *= 4
+    return min(n_launched, wanted if n_splits <= wanted else wanted + n_rows)

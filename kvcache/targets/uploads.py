@@ -13,7 +13,11 @@ FIXED_FIELDS = 6
 
 
 def fields_of(
-    plan: Plan, scoring: Scoring | None = None, split_tokens: int = 0, splits: Sequence[int] = ()
+    plan: Plan,
+    scoring: Scoring | None = None,
+    split_tokens: int = 0,
+    splits: Sequence[int] = (),
+    n_launched: int = 0,
 ) -> list[int]:
     """The plan as metal_src/include/placement.h reads it."""
     retention, rows = plan.spec.retention, plan.rows
@@ -29,7 +33,7 @@ def fields_of(
     for i, (row, n_splits) in enumerate(zip(rows, splits, strict=True)):
         fields += (*row, len(owners), n_splits)
         owners += [i] * n_splits
-    return fields + owners
+    return fields + owners + [0] * (n_launched - len(owners))  # Those are past row 0's splits.
 
 
 class Uploads:

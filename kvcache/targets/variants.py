@@ -121,7 +121,7 @@ class Variants:
         sinks: str | bool,
     ) -> tuple[Launch, Launch | None]:
         """The attention launch, and the one that merges its splits, if there are any."""
-        n_rows, n_heads, n_queries, _ = shape
+        n_rows, n_heads, n_queries = shape
         dim, dtype = plan.spec.format.sides[not scoring.latent].dim, plan.spec.format.dtype
         split = n_splits > n_rows or tiling.direct
         kernel = self._layer_kernel(

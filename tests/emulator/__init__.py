@@ -1,4 +1,4 @@
-"""Runs the Metal kernels on the CPU, standing in for mx.fast.metal_kernel and nothing else.
+"""Runs the Metal kernels on the CPU, standing in for mx.fast.metal_kernel.
 
 It compiles the source that MLX generates, runs it under the `metal` target's own launch code,
 and fails on what Metal would refuse or get wrong: see `Kernel.__call__`.
@@ -16,8 +16,9 @@ import numpy as np
 
 import kvcache.targets
 from kvcache.spec.arguments import TARGETS, requested_target
+from kvcache.targets.kernels import KernelTarget
 
-from . import metal_rules
+from . import metal_rules, tracing
 from .buffers import Buffer, dense_view, raw_view
 from .compiler import COMPILER, compile_kernel, runtime
 from .generated import generated_source
@@ -29,6 +30,8 @@ launches = []
 
 _TICKETS = {"storage": ("ticket", "next_ticket"), "source": ("source_ticket", "next_source_ticket")}
 _last_tickets = {}
+_extents = {}
+"""By address, the shape of storage that kernels see a view of."""
 _seeds = itertools.count()
 _lock = threading.RLock()
 
@@ -75,12 +78,17 @@ class Kernel:
         return self.variants[key]
 
     def __call__(self, *, inputs, **options):
+        if tracing.now.launches is not None:
+            return tracing.note(self, inputs, options)
         if self.definition["ensure_row_contiguous"]:
             inputs = [x if raw_view(x).flags.c_contiguous else mx.contiguous(x) for x in inputs]
         named = dict(zip(self.definition["input_names"], inputs, strict=True))
         views = {name: raw_view(x) for name, x in named.items()}
         for name in _TICKETS.keys() & views.keys():
-            views[name] = dense_view(views[name])
+            bound = views[name]
+            views[name] = dense_view(
+                bound, None if any(bound.strides) else _extents.get(bound.ctypes.data)
+            )
         shapes = zip(options["output_shapes"], options["output_dtypes"], strict=True)
         outputs = dict(
             zip(self.definition["output_names"], itertools.starmap(mx.zeros, shapes), strict=True)
@@ -132,6 +140,14 @@ def install():
     available = kvcache.targets.available
     untested = kvcache.targets.untested
     best = next(filter(available, TARGETS))
-    mx.fast.metal_kernel = Kernel
+    allocate = KernelTarget.allocate
+
+    def allocating(*arguments):
+        allocation = allocate(*arguments)
+        _extents[raw_view(allocation.whole).ctypes.data] = allocation.whole.shape
+        return allocation
+
+    mx.fast.metal_kernel, KernelTarget.allocate = Kernel, allocating
+    KernelTarget.compile = staticmethod(tracing.compiled)
     kvcache.targets.available = lambda name: name == "metal" or available(name)
     kvcache.targets.untested = lambda name: untested(requested_target(name) or best)

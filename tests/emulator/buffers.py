@@ -21,10 +21,11 @@ def raw_view(array):
     return np.array(words, copy=False)
 
 
-def dense_view(view):
+def dense_view(view, shape=None):
     """Storage as kernels address it: by its shape, whatever its strides."""
-    size = ctypes.c_uint8 * (view.size * view.itemsize)
-    return np.frombuffer(size.from_address(view.ctypes.data), view.dtype).reshape(view.shape)
+    shape = shape or view.shape
+    size = ctypes.c_uint8 * (int(np.prod(shape)) * view.itemsize)
+    return np.frombuffer(size.from_address(view.ctypes.data), view.dtype).reshape(shape)
 
 
 class Buffer:

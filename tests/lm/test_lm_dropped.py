@@ -7,7 +7,7 @@ from mlx_lm.generate import BatchGenerator, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
 from kvcache import KVCache
-from kvcache.layer_view import LayerView
+from kvcache.cache import LayerView
 from kvcache.lm import group
 from kvcache.lm.families import latent, replacement
 
