@@ -21,7 +21,7 @@ from mlx_lm.models import cache as stock
 
 from kvcache import Pool
 from kvcache.lm import attach, detach
-from kvcache.lm.weights import digest
+from kvcache.model.weights import digest
 
 N_TOKENS, N_LAYERS = 2 * K if WARMING else sized(32 * K, 512), llama.N_LAYERS
 TOKENS = [n % 251 for n in range(N_TOKENS)]

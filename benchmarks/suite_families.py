@@ -130,7 +130,7 @@ def filled(model: Any, tokens: Samples, length: int) -> list[Any]:
         if isinstance(caches[i], KVCache | RotatingKVCache):
             mx.async_eval(caches[i].update_and_fetch(*map(noise.get, shapes)))
         else:
-            caches[i].group.cache.append(caches[i].index, *map(noise.get, shapes))
+            caches[i].model_cache.kv.append(caches[i].index, *map(noise.get, shapes))
     return caches
 
 

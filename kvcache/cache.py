@@ -282,15 +282,9 @@ class KVCache:
 
     def run_step(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Step.run() for a `forward` that gives every layer its tokens by attend() or append()."""
-
-        def whole() -> T:
-            result = forward(*args, **kwargs)
-            self._seq_lens.require_whole("go on")
-            return result
-
         self._store  # noqa: B018
         self._seq_lens.require_whole("take more tokens")
-        return self._planner.run(whole, (), {})
+        return self._planner.run(forward, args, kwargs)
 
     def read(self, layer: int, row: int | None = None) -> tuple[mx.array, mx.array]:
         """A snapshot of the keys and values that the layer's newest token sees, oldest first.

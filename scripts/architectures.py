@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 import kvcache.lm
 from kvcache.lm import sizing
-from kvcache.lm.layer import groups_in
+from kvcache.lm.layers import model_caches_in
 from kvcache.spec.layout import Layout
 
 CALLS = (5, 1, 14, 1, 1, 3, 1, 20, 1)
@@ -143,7 +143,7 @@ def _planned(name: str, model: Any) -> bool:
     try:
         if planned is None or not report.n_layers:
             return planned is None and not report.n_layers
-        found = groups_in(make_prompt_cache(model))[0].cache.options
+        found = model_caches_in(make_prompt_cache(model))[0].cache.options
         return not Layout(**planned, dtype=found["dtype"]).difference(Layout(**found))
     finally:
         kvcache.lm.detach(model)

@@ -11,7 +11,7 @@ import kvcache
 PACKAGE = str(Path(kvcache.__file__).parent)
 
 
-def _traced(action, state, on_line):
+def _traced(action, state, on_line, within):
     def inside(frame, event, _):
         if event == "line":
             place = frame.f_code.co_filename, frame.f_lineno
@@ -30,7 +30,7 @@ def _traced(action, state, on_line):
         return inside
 
     entered, latest, before = set(), {}, sys.gettrace()
-    sys.settrace(lambda frame, *_: inside if frame.f_code.co_filename.startswith(PACKAGE) else None)
+    sys.settrace(lambda frame, *_: inside if frame.f_code.co_filename.startswith(within) else None)
     try:
         action(state)
     finally:
@@ -38,16 +38,17 @@ def _traced(action, state, on_line):
         entered.clear()
 
 
-def interrupt_everywhere(set_up, action, check, seen=None):
+def interrupt_everywhere(set_up, action, check, seen=None, within=PACKAGE):
     """For each line, `action(set_up())` is interrupted there and then `check(state)` must pass.
 
     A line that runs many times is interrupted at its first and at its last. Lines in the set
     `seen` are skipped and the others added to it, for actions that differ only in part.
+    `within` narrows the lines to some files.
     Returns the number of interrupts.
     """
     action(set_up())  # Fills whatever is cached, so that later runs take the same lines.
     places = []
-    _traced(action, set_up(), places.append)
+    _traced(action, set_up(), places.append, within)
     visits = defaultdict(list)
     for number, place in enumerate(places):
         visits[place].append(number)
@@ -64,7 +65,7 @@ def interrupt_everywhere(set_up, action, check, seen=None):
                 raise KeyboardInterrupt
 
         with suppress(KeyboardInterrupt):
-            _traced(action, state, on_line)
+            _traced(action, state, on_line, within)
         try:
             check(state)
         except Exception as error:

@@ -39,7 +39,7 @@ def interrupt_actions(model, seen):
     stored.insert_cache("m", HELD[:10], fed(model, HELD[:10]))
 
     def check(caches, *sequences):
-        (held,) = {tuple(s) for s in sequences if len(s) == caches[0].group.offsets[0]}
+        (held,) = {tuple(s) for s in sequences if len(s) == caches[0].model_cache.offsets[0]}
         if held not in wanted:
             wanted[held] = last_logits(model, [*held, 5])
         assert mx.abs(last_logits(model, [5], caches) - wanted[held]).max().item() < 1e-4

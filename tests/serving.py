@@ -11,7 +11,7 @@ from local_server import Client, server_process, server_thread
 from sdk_chats import openai_sdk
 
 from kvcache.engine.messages import Cancellation
-from kvcache.lm.driver import BatchCache
+from kvcache.lm.batch_caches import BatchCache
 
 
 def tokens(n, seed=0):
@@ -79,7 +79,7 @@ def passes(client):
     shapes, forward = [], BatchCache.forward
 
     def noting(cache, tokens, *args, **kwargs):
-        if cache._driver is client.models.loaded.drivers[0]:
+        if cache._model.model is client.models.loaded.drivers[0].model:
             shapes.append(tokens.shape)
         return forward(cache, tokens, *args, **kwargs)
 

@@ -94,6 +94,9 @@ def _cases(target: Target) -> dict[str, Callable[[], None]]:
     }
     if isinstance(target, KernelTarget):
         cases |= selftest.whole(target)
+        cases["forced ordering races, under capture"] = partial(
+            selftest.check_ordering, target, selftest.RACE_REPEATS, captured=True
+        )
         if (tuned := targets.tuned(target)) is not target:
             cases |= {
                 f"{title} (tuned)": case for title, case in selftest.of_formats(tuned).items()

@@ -142,6 +142,9 @@ class Models:
                 log.warning("The draft model is not used, since a cache cannot take tokens back.")
         kind = type(model).__module__, key.model
         with budget.whole():
+            for driver in drivers.values():
+                why = driver.why_uncaptured()
+                log.info("Decoding %s.", f"runs plainly, since {why}" if why else "is captured")
             batches = kind in self._batching or ranks.everywhere(_batches(main))
         if batches:
             self._batching.add(kind)

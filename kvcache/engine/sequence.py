@@ -5,7 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..lm.driver import BatchCache, Driver
+from ..lm.batch_caches import BatchCache
+from ..lm.driver import Driver
 from . import ranks
 from .events import Finished, FinishReason, Generated, Prefilling
 from .messages import Submission

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..lm.driver import LateBits
+from ..lm.batch_caches import LateBits
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ except ModuleNotFoundError as error:
     ) from None
 
 from .attachment import attach, detach
+from .loops import fork, kv_cache, trim
 from .prompt_cache import PromptCache
 
-__all__ = ["PromptCache", "attach", "detach"]
+__all__ = ["PromptCache", "attach", "detach", "fork", "kv_cache", "trim"]

@@ -8,12 +8,11 @@ import sys
 from collections.abc import Callable
 from operator import attrgetter
 from types import CodeType, FrameType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from mlx_lm.generate import PromptProcessingBatch, generate_step, speculative_generate_step
-from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
+from mlx_lm.models.cache import LRUPromptCache
 
-F = TypeVar("F", bound=Callable[..., Any])
 _SPECULATION = inspect.unwrap(speculative_generate_step)
 
 _INNER = filter(inspect.iscode, _SPECULATION.__code__.co_consts)
@@ -37,9 +36,13 @@ def _frame_of(*functions: Callable[..., Any] | CodeType, within: int) -> FrameTy
 
 
 def max_kv_size() -> Any:
-    """make_prompt_cache() drops this argument for any model that has a make_cache()."""
-    frame = _frame_of(make_prompt_cache, within=1)
-    return frame and frame.f_locals["max_kv_size"]
+    """make_prompt_cache(), and its copies in other libraries, drop this argument for any model
+    that has a make_cache().
+    """
+    caller = sys._getframe(2)  # noqa: SLF001
+    code = caller.f_code
+    given = "max_kv_size" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return caller.f_locals["max_kv_size"] if given else None
 
 
 def prompt_tokens_left() -> int | None:
@@ -48,12 +51,6 @@ def prompt_tokens_left() -> int | None:
     names = frame.f_locals if frame else {}
     total, done = names.get("total_prompt_tokens"), names.get("prompt_processed_tokens")
     return None if total is None or done is None else total - done
-
-
-def prefilling(method: F) -> F:
-    """Mark a method that feeds `self.caches` and drops the logits."""
-    _prefilling[method.__code__] = "self.caches"
-    return method
 
 
 def drops_logits(caches: Any) -> bool:
@@ -77,7 +74,11 @@ def is_drafting(model: Any) -> bool:
     return frame is not None and frame.f_locals["draft_model"] is model
 
 
-def is_stock_prompt_cache() -> bool:
-    """LRUPromptCache takes a cache that can be trimmed at all to go back any distance."""
+def stock_trim_distance() -> int | None:
+    """How far LRUPromptCache wants to trim a cache, if it is asking. On storing, sys.maxsize."""
     methods = LRUPromptCache.fetch_nearest_cache, LRUPromptCache.insert_cache
-    return _frame_of(*methods, within=5) is not None
+    if (frame := _frame_of(*methods, within=6)) is None:
+        return None
+    if (found := frame.f_locals.get("result")) is None:
+        return sys.maxsize
+    return len(found.longer) - min(len(frame.f_locals["tokens"]) - 1, found.common_prefix)

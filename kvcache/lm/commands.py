@@ -10,14 +10,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 from ..errors import CacheFileError
 from ..spec.device import free_memory
 from ..spec.layout import check_bits
 from .attachment import attach, detach
 from .hooks import attachment_of
-from .seat import groups_in
+from .layers import model_caches_in
 
 _ROLLBACK = 16  # attach()'s default
 _FIXED_BY_A_FILE = ("key_bits", "value_bits", "window", "keep")
@@ -29,7 +28,7 @@ def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> Non
     """`options` are attach()'s, and `arguments` the command's own."""
     module = _import(name)
     with ExitStack() as stack:
-        stack.enter_context(patch.object(sys, "argv", [f"kvcache run {name}", *arguments]))
+        _replace(stack, sys, "argv", [f"kvcache run {name}", *arguments])
         flags = vars(module.setup_arg_parser().parse_args()) if name != "evaluate" else {}
         loader = _Loader(_checked(name, options, flags), stack, flags.get("kv_bits"))
         for function, wrap in (
@@ -38,11 +37,15 @@ def run_command(name: str, options: dict[str, Any], arguments: list[str]) -> Non
             ("load_prompt_cache", loader.checking),
         ):
             if hasattr(module, function):
-                stack.enter_context(patch.object(module, function, wrap(getattr(module, function))))
+                _replace(stack, module, function, wrap(getattr(module, function)))
         if "disk" in options:
-            reusing = _reusing(module.stream_generate)
-            stack.enter_context(patch.object(module, "stream_generate", reusing))
+            _replace(stack, module, "stream_generate", _reusing(module.stream_generate))
         module.main()
+
+
+def _replace(stack: ExitStack, module: ModuleType, name: str, value: Any) -> None:
+    stack.callback(setattr, module, name, getattr(module, name))
+    setattr(module, name, value)
 
 
 def _import(name: str) -> ModuleType:
@@ -120,8 +123,8 @@ class _Loader:
                     f"Cannot read {path} as a prompt cache ({error}). "
                     "`kvcache run cache_prompt` writes one."
                 ) from None
-            groups = groups_in(caches)
-            saved = groups[0].cache.options if groups else {}
+            ours = model_caches_in(caches)
+            saved = ours[0].kv.options if ours else {}
             for name in _FIXED_BY_A_FILE:
                 if name in self._options and self._options[name] != _largest(saved.get(name)):
                     raise ValueError(
@@ -134,7 +137,7 @@ class _Loader:
                     f"{path} was not saved with --kv-bits {self._kv_bits}. Leave that out, or "
                     "write the file again with it."
                 )
-            if not groups:
+            if not ours:
                 _say(
                     f"kvcache: {path} holds mlx-lm's own cache, which this run goes on with. "
                     "`kvcache run cache_prompt` writes one of kvcache's."
@@ -150,15 +153,16 @@ def _reusing(stream_generate: Callable[..., Iterator[Any]]) -> Callable[..., Ite
     def wrapper(model: Any, tokenizer: Any, prompt: list[int], **kwargs: Any) -> Iterator[Any]:
         attachment: Any = attachment_of(model)
         tokens = list(prompt)
-        kwargs["prompt_cache"], n_reused = attachment.open(tokens)
+        cache = attachment.open(tokens)
+        kwargs["prompt_cache"], n_reused = attachment.layers(cache), cache.offsets[0]
         _say(f"kvcache: reused {n_reused:,} of {len(tokens):,} tokens")
         with attachment.pool:
             for response in stream_generate(model, tokenizer, tokens[n_reused:], **kwargs):
                 if len(tokens) == len(prompt):  # The reply may be stopped.
-                    attachment.release(kwargs["prompt_cache"], tokens)
+                    attachment.release_list(kwargs["prompt_cache"], tokens)
                 tokens.append(response.token)
                 yield response
-            attachment.release(kwargs["prompt_cache"], tokens)
+            attachment.release_list(kwargs["prompt_cache"], tokens)
 
     return wrapper
 

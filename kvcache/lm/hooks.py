@@ -30,7 +30,13 @@ def hook(model: Any, attachment: Any) -> None:
 
     @functools.wraps(own_class.__call__)
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return vars(self)["_kvcache"].run(self, *args, **kwargs)
+        own = vars(self)["_kvcache"]
+        # copy.copy() gives another object with the same attributes, which nothing has probed.
+        return (
+            own.called(args, kwargs)
+            if own.model is self
+            else own_class.__call__(self, *args, **kwargs)
+        )
 
     namespace: dict[str, Any] = {"__call__": call, "__module__": own_class.__module__}
     own_layers = getattr(own_class, "layers", None)

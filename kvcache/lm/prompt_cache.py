@@ -1,5 +1,6 @@
 """Prompt reuse that knows how far each layer can go back, and uses a pool where there is one."""
 
+import copy
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -9,14 +10,15 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from mlx_lm.models.cache import LRUPromptCache
 
 from ..errors import CacheOverflowError
+from ..model.cache import ModelCache
+from ..model.host import leaves
+from ..model.weights import Weights, is_reusable
 from ..pool import Pool
 from ..spec.arguments import token_ids
 from ..spec.recurrence import NEAR
 from . import stock_rows
 from .attachment import Attachment, attachments
-from .group import Group
-from .provenance import Weights
-from .seat import groups_in, leaves
+from .layers import model_caches_in
 
 _owners: "WeakKeyDictionary[Pool, dict[Hashable, object]]" = WeakKeyDictionary()
 """Which PromptCache has each of a pool's namespaces."""
@@ -34,19 +36,19 @@ def _can_keep(caches: list[Any], n_stored: int, n_kept: int) -> bool:
         if extra < 0 or (extra and not cache.is_trimmable()):
             return False
     return all(
-        not group.mid_step and group.reusable() and group.can_trim(group.offsets[0] - n_kept)
-        for group in groups_in(caches)
+        not own.mid_step and own.reusable() and own.can_trim(own.offsets[0] - n_kept)
+        for own in model_caches_in(caches)
     )
 
 
 def _keeping(caches: list[Any], n_stored: int, n_kept: int) -> list[Any]:
-    caches = stock_rows.copied(caches)
+    caches = copy.deepcopy(caches)
     extras = [(n_stored if _fed(c) is None else c.offset) - n_kept for c in leaves(caches)]
     for cache, extra in zip(leaves(caches), extras, strict=True):
         if extra:
             cache.trim(extra)
-    for group in groups_in(caches):
-        group.facts, group.checked = tuple(f._replace(reused=True) for f in group.facts), None
+    for own in model_caches_in(caches):
+        own.mark_fetched()
     return caches
 
 
@@ -80,7 +82,8 @@ class PromptCache(LRUPromptCache):
         if ids and attachment is not None and attachment.attached and attachment.reuses:
             namespace = self._namespace(attachment.pool, model)
             if not n_kept or attachment.lookup(ids, 0, namespace).n_reused >= n_kept:
-                caches, n_reused = attachment.open(ids, namespace)
+                opened = attachment.open(ids, namespace)
+                caches, n_reused = attachment.layers(opened), opened.offsets[0]
                 # An empty cache that knows where its prompt branches off takes a checkpoint there.
                 if n_reused or (
                     attachment.setup.recurrence
@@ -90,11 +93,11 @@ class PromptCache(LRUPromptCache):
         if not n_kept:
             return None, tokens
         caches = _keeping(stored, n_stored, n_kept)
-        for group in groups_in(caches):
-            owner = group.attachment
+        for own in model_caches_in(caches):
+            owner = own.runner
             if owner and owner.pool and owner.has_more(caches):
                 with suppress(CacheOverflowError, ValueError):  # No room, or another format.
-                    group.relocate(owner.pool)
+                    own.relocate(owner.pool)
         return caches, tokens[n_kept:]
 
     def _known(self, model: Hashable) -> Attachment | None:
@@ -137,15 +140,15 @@ class PromptCache(LRUPromptCache):
         """Entries under this key from other weights, and any that keep an unused pool alive."""
         pools = [each.pool for each in attachments()]
 
-        def outdated(group: Group, key: Any) -> bool:
-            if group.pooled and group.cache.pool not in pools:
+        def outdated(own: ModelCache, key: Any) -> bool:
+            if own.pooled and own.kv.pool not in pools:
                 return True
-            return key == model and not group.reusable()
+            return key == model and not own.reusable()
 
         for key, tokens in [entry for order in self._lru._lrus.values() for entry in order]:  # noqa: SLF001
             entry = self._trie.get(key, tokens)
             stale = key == model and not _stock_rows_reusable(entry.prompt_cache)
-            if stale or any(outdated(group, key) for group in groups_in(entry.prompt_cache)):
+            if stale or any(outdated(own, key) for own in model_caches_in(entry.prompt_cache)):
                 self._lru.remove(key, tokens)
                 self._trie.pop(key, tokens)
                 self._n_bytes -= entry.nbytes
@@ -160,58 +163,54 @@ class PromptCache(LRUPromptCache):
         cache_type: str = "assistant",
     ) -> None:
         self._drop_outdated(model)
-        groups = groups_in(prompt_cache)
-        for facts in (facts for group in groups for facts in group.facts):
-            if facts.since < self._emptied_at or not facts.reusable():
+        ours = model_caches_in(prompt_cache)
+        for origin in filter(None, (origin for own in ours for origin in own.kv.origins)):
+            # Asked for now, the weights' name outlasts the model.
+            if origin.since < self._emptied_at or not (
+                is_reusable(origin) and origin.named().reusable
+            ):
                 return
-            if facts.weights is not None:
-                facts.weights.name  # noqa: B018  Asked now, it outlasts the model.
-        attachment = self._attachment_for(model, groups[0]) if len(groups) == 1 else None
+        attachment = self._attachment_for(model, ours[0]) if len(ours) == 1 else None
         if attachment is not None:
             self._models[model] = attachment
             # Another model may still have the weights that a file names.
-            if not groups[0].facts[0].made_by(Weights.of(attachment.model)):
+            if not attachment.follow_weights().made(ours[0].kv.origins[0]):
                 return
             alone = not attachment.has_more(prompt_cache)
             if alone and attachment.reuses and _as_ids(tokens) is not None:
                 namespace, shared = self._namespace(attachment.pool, model), cache_type == "system"
-                if attachment.release(prompt_cache, tokens, namespace, shared) or groups[0].pooled:
+                if (
+                    attachment.release_list(prompt_cache, tokens, namespace, shared)
+                    or ours[0].pooled
+                ):
                     return
         self._insert_entry(model, list(tokens), prompt_cache, cache_type)
 
-    def _attachment_for(self, model: Any, group: Group) -> Attachment | None:
+    def _attachment_for(self, model: Any, own: ModelCache) -> Attachment | None:
         """A cache from a file has none of its own, but names its weights."""
-        for known in (group.attachment, self._known(model)):
+        for known in (own.runner, self._known(model)):
             if known is not None and known.attached:
                 return known
-        if (weights := group.facts[0].weights) is None:
+        if (origin := own.kv.origins[0]) is None or origin.weights is None:
             return None
-        fitting = [each for each in attachments() if each.pool and weights.same_as(each.weights)]
+        fitting = [each for each in attachments() if each.pool and each.weights.made(origin)]
         return fitting[0] if len(fitting) == 1 else None
 
     def _insert_entry(self, model: Any, tokens: list[int], caches: list[Any], kind: str) -> None:
-        if any(group.mid_step for group in groups_in(caches)):
+        if any(own.mid_step for own in model_caches_in(caches)):
             return
-        caches = stock_rows.copied(caches)  # The caller's own may go on.
-        groups = groups_in(caches)
-        if not (groups or stock_rows.makers(caches)):  # A batch makes new caches for its rows.
+        caches = copy.deepcopy(caches)  # The caller's own may go on.
+        ours = model_caches_in(caches)
+        if not (ours or stock_rows.origins(caches)):  # A batch makes new caches for its rows.
             stock_rows.note(caches, filter(None, (each.stock_weights for each in attachments())))
         if not _stock_rows_reusable(caches):
             return
-        for group in groups:
-            group.reserve_to(None)
-            if group.pooled and group.attachment and group.attachment.has_more(caches):
-                group.relocate(None)  # The pool could not evict it.
-            group.compact()
-        # The base class deletes the entries that a trimmable one extends. A wrapped ring cannot
-        # stand in for those, so it is made to look untrimmable for the length of this call.
-        try:
-            for group in groups:
-                group.hides_trim = group.cache.trimmable != group.cache.offsets
-            super().insert_cache(model, tokens, caches, cache_type=kind)
-        finally:
-            for group in groups:
-                group.hides_trim = False
+        for own in ours:
+            own.reserve(0)
+            if own.pooled and own.runner and own.runner.has_more(caches):
+                own.relocate(None)  # The pool could not evict it.
+            own.compact()
+        super().insert_cache(model, tokens, caches, cache_type=kind)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
         """As in LRUPromptCache. A limit of 0 also takes its prompts out of the pools."""
@@ -228,7 +227,7 @@ class PromptCache(LRUPromptCache):
 
 
 def _stock_rows_reusable(caches: list[Any]) -> bool:
-    return all(weights.in_use() for weights in stock_rows.makers(caches))
+    return all(map(is_reusable, stock_rows.origins(caches)))
 
 
 def _as_ids(tokens: list[Any]) -> Sequence[int] | None:

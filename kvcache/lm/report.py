@@ -11,14 +11,14 @@ from ..pool import Pool
 class PoolSource:
     """An attachment's pool, for a report that keeps neither the model nor an outdated pool."""
 
-    def __init__(self, attachment: Any, pool: Pool | None) -> None:
-        self._attachment, self.pool = weakref.ref(attachment), pool
+    def __init__(self, attachment: Any) -> None:
+        self._attachment, self._latest = weakref.ref(attachment), attachment.latest_pool
 
     def current(self) -> Pool | None:
         attachment = self._attachment()
         if attachment is not None and attachment.attached and "max_bytes" in attachment.options:
             attachment.refresh()
-        return self.pool
+        return self._latest[0]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,29 @@ class Report:
     state_reason: str = ""
     """Why it cannot, for a model that has such layers."""
     _source: PoolSource | None = field(default=None, compare=False)
+    compiled: bool = False
+    """Whether decoding passes are traces. If `compile` was asked for in vain, `reason` says why."""
+
+    @classmethod
+    def of(cls, attachment: Any) -> "Report":
+        setup, profile = attachment.setup, attachment.profile
+        path = "fused" if profile.routed else "ops" if profile.taken else "own"
+        reasons, target, compiled = [profile.reason], None, False
+        if profile.taken:
+            sample = attachment.sample()
+            target = sample.target
+            n_unfused = sum(not sample.layer(i).fused for i in range(len(profile.taken)))
+            if profile.routed and n_unfused and target != "ops":
+                reasons = [f"{n_unfused} gather first, as the kernel does not take their head size"]
+            reasons.append(sample.target_reason)
+        if "compile" in attachment.options:
+            compiled, why = attachment.captured()
+            reasons.append(why and f"not compiled, since {why}")
+        n_recurrent = len(setup.recurrence.places) if setup.recurrence else 0
+        return cls(
+            *(path, "; ".join(filter(None, reasons)), len(profile.taken), setup.kept, target),
+            *(n_recurrent, setup.state_reason, PoolSource(attachment), bool(compiled)),
+        )
 
     @property
     def pool(self) -> Pool | None:
@@ -53,6 +76,7 @@ class Report:
             parts.append(f"{self.n_layers} layers {how}, target {self.target}")
         if self.n_recurrent:
             parts.append(f"{self.n_recurrent} recurrent layers with rollback and checkpoints")
+        parts += ["compiled"] * self.compiled
         parts += [f"{n} keep their {name}" for name, n in Counter(self.kept).items()]
         reasons = [self.reason, self.state_reason and f"recurrent state: {self.state_reason}"]
         why = "; ".join(filter(None, reasons))

@@ -19,14 +19,15 @@ from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.models import cache as stock
 
 from ..errors import KVCacheError
+from ..model.host import leaves
+from ..model.probe import N_TOKENS, describe, plain_places, shape_of
+from ..model.state_probe import stand_in_shape
 from ..spec.layout import MAX_LAYERS
 from ..spec.model_config import context_length, text_config
 from ..spec.model_shape import STATE, Kept, ModelShape
 from ..spec.retention import MAX_TOKENS
 from . import private
-from .probe import N_TOKENS, describe, plain_places, shape_of
-from .recurrent.probe import stand_in_shape
-from .seat import leaves
+from .host import MLX_LM
 
 _COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|experts|loops)$")
 _LONG = 4096  # tokens, past the window of a cache whose growth has to be measured
@@ -43,8 +44,8 @@ def model_shape(config: Mapping[str, Any]) -> ModelShape:
             model = _built(config)
         watch = _Watch(list(leaves(caches := stock.make_prompt_cache(model))))
         _trace(model, caches, N_TOKENS)
-        taken = [] if watch.refused() else plain_places(watch.caches)
-        options = shape_of([watch.caches[place] for place in taken]) if taken else None
+        taken = [] if watch.refused() else plain_places(watch.caches, MLX_LM)
+        options = shape_of([watch.caches[place] for place in taken], MLX_LM) if taken else None
         others = [cache for place, cache in enumerate(watch.caches) if place not in taken]
         kept = [*_kept(model, caches, others)]
     except (Exception, SystemExit) as error:  # A model's code may raise anything at a config.

@@ -1,32 +1,28 @@
-"""Which weights filled caches of mlx-lm's own, under an attached model that keeps such caches."""
+"""The origins of caches of mlx-lm's own, under an attached model that keeps such caches.
 
-import copy
+They lie on the list's first cache, so that a deep copy has them too.
+"""
+
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from .provenance import Weights
-from .seat import Seat, leaves
+from ..model.host import leaves
+from ..model.layers import LayerCache
+from ..model.weights import Weights
+from ..spec.origin import Origin
 
-_makers: "WeakKeyDictionary[Any, frozenset[Weights]]" = WeakKeyDictionary()
+_NAME = "_kvcache_origins"
 
 
 def _stock(caches: Sequence[Any]) -> Iterable[Any]:
-    return (c for c in leaves(caches) if hasattr(c, "__weakref__") and not isinstance(c, Seat))
+    return (c for c in leaves(caches) if hasattr(c, "__dict__") and not isinstance(c, LayerCache))
 
 
 def note(caches: Sequence[Any], weights: Iterable[Weights]) -> None:
-    """These weights add to the caches. The first one stands for all."""
+    """These weights add to the caches."""
     if (first := next(iter(_stock(caches)), None)) is not None:
-        _makers[first] = _makers.get(first, frozenset()).union(weights)
+        vars(first)[_NAME] = (*{*vars(first).get(_NAME, ()), *map(Origin, weights)},)
 
 
-def makers(caches: Sequence[Any]) -> set[Weights]:
-    return {weights for cache in _stock(caches) for weights in _makers.get(cache, ())}
-
-
-def copied(caches: list[Any]) -> list[Any]:
-    """A deep copy that has the same makers."""
-    copies = copy.deepcopy(caches)
-    note(copies, makers(caches))
-    return copies
+def origins(caches: Sequence[Any]) -> list[Origin]:
+    return [origin for cache in _stock(caches) for origin in vars(cache).get(_NAME, ())]

@@ -139,7 +139,10 @@ class SequenceLengths:
     def move_to(self, targets: Sequence[int]) -> None:
         """Put every layer at `targets`, which check_rewind() has passed."""
         held = tuple(targets)
-        layers = self._shared(held)
+        distinct = set(self.layers)
+        # After most steps they are there already.
+        there = len(distinct) == len({lens.retention for lens in distinct if lens.held == held})
+        layers = self.layers if there and self.ahead else self._shared(held)
         self.layers, self.offsets, self.ahead, self.prepared = layers, held, set(), None
 
     def _shared(self, held: tuple[int, ...]) -> list[LayerLengths]:

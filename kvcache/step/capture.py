@@ -189,16 +189,22 @@ class Captured:
     def __call__(self, step: Step, /, *args: Any) -> Any:
         if type(step) is not Step:
             raise TypeError(f"The first argument must be a step from prepare(), not {step!r:.60}.")
-        return step.run(self._run, step, args)
+        found = step.run(self._replayed, step, args)
+        return step.run(self._function, step, *args) if found is None else found[0]
 
-    def _run(self, step: Step, args: Sequence[Any]) -> Any:
+    def try_replay(self, step: Step, /, *args: Any) -> Any:
+        """As a call, but None where that would run plainly."""
+        found = step.run(self._replayed, step, args)
+        return found and found[0]
+
+    def _replayed(self, step: Step, args: Sequence[Any]) -> list[Any] | None:
         store = step._store
         step._require_open()
         self.reason = targets.why_no_capture(store.target)
         if step._seq_lens.ahead or not any(step.lengths):
             self.reason = "the step is empty, or some layers have had it"
         if self.reason:
-            return self._function(step, *args)
+            return None
         store.even_out()
         if store not in _placements:
             _placements[store] = _Placement(store)
@@ -208,11 +214,11 @@ class Captured:
         self._scripts[key] = script
         if script.reason or (fused := script.launches(step)) is None:
             self.reason = script.reason or "some layer gathers its keys for a step of this length"
-            return self._function(step, *args)
+            return None
         n_before, result = script.n_traces, script.replay(self._function, step, fused, args)
         while script.n_traces > n_before and max(self.n_traces, len(self._scripts)) > MOST_TRACES:
             self._scripts.popitem(last=False)
-        return result
+        return [result]
 
 
 def _looks(args: Any) -> Hashable:

@@ -64,10 +64,15 @@ class Planner:
 
     def run(self, forward: Callable[..., T], args: Any, kwargs: Any) -> T:
         try:
-            return self._store.hold(forward, args, kwargs)
+            return self._store.hold(self._whole, (forward, args, kwargs), {})
         except BaseException:
             self._implied = None  # A plan that was not launched may be lazy.
             raise
+
+    def _whole(self, forward: Callable[..., T], args: Any, kwargs: Any) -> T:
+        result = forward(*args, **kwargs)
+        self._seq_lens.require_whole("go on")
+        return result
 
     def call(
         self, method: Callable[..., T], layer: int, arrays: Any, lengths: Any, how: dict[str, Any]

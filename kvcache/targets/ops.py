@@ -257,7 +257,9 @@ class OpsTarget(Target):
                 allocation.buffer[place], allocation.values[place] = new
             else:
                 allocation.buffer[place] = spec.format.encode(*new)
-        self._wrote(allocation, 1 if n_tokens == 1 else backlog_of(n_tokens))
+        allocation.backlog += 1
+        if n_tokens > 1 or allocation.backlog >= MAX_BACKLOG:
+            self._wrote(allocation, backlog_of(n_tokens) - 1)
 
     def _append_paged(self, region: Region, plan: Plan, keys: mx.array, values: mx.array) -> None:
         allocation = region.allocation

@@ -288,18 +288,23 @@ def check_ordering(target: KernelTarget, repeats: int = 1, captured: bool = Fals
     """Force both races: a read behind a late write, and a write behind a late read."""
     record_format, rng = Format(mx.bfloat16, 64, 64), np.random.default_rng(0)
     plan = Plan(LayerSpec(1, record_format, Global()), [RowPlan(0, 0, 1, 0)])
-    sample = Region(target.allocate(1, 8, record_format))
-    write = target.fused(sample, plan, None)
-    read = target.fused(sample, plan, Scoring(1.0), (1, 1, 1), has_keys=False)
+    # Used once here, so that no trace has to make the plan's arrays.
+    sample, token = (
+        Region(target.allocate(1, 8, record_format)),
+        mx.zeros((1, 1, 1, 64), mx.bfloat16),
+    )
+    target.append(sample, plan, token, token)
+    target.gather(sample, plan)
+    attention = target.fused(sample, plan, Scoring(1.0), (1, 1, 1), has_keys=False)
 
     def races(buffer: mx.array, ticket: mx.array, first: mx.array, second: mx.array) -> Any:
         region = Region(Allocation.traced(buffer, ticket))
-        write.attend(region, None, first, target.delay(first, _DELAY_ROUNDS), None)
-        after_late_write = read.attend(region, first, None, None, None)
-        # Later than the write above, or it would not be late for the one below.
-        late = read.attend(region, target.delay(after_late_write, _DELAY_ROUNDS), None, None, None)
-        write.attend(region, None, second, second, None)
-        return [region.allocation.ticket, after_late_write, late]
+        target.append(region, plan, target.delay(first, _DELAY_ROUNDS), first)
+        read = target.gather(region, plan).keys
+        # Delayed from here, or it would arrive with the write above and not be late.
+        late = attention.attend(region, target.delay(read, _DELAY_ROUNDS), None, None, None)
+        target.append(region, plan, second, second)
+        return [region.allocation.ticket, read, late]
 
     run = target.compile(races) if captured else races
     for _ in range(repeats):

@@ -17,7 +17,8 @@ from kvcache import CacheOverflowError, KVCache, Pool
 from kvcache.cli.main import main
 from kvcache.cli.plan import cache_shape
 from kvcache.lm import PromptCache, attach, detach, sizing
-from kvcache.lm.seat import groups_in, leaves
+from kvcache.lm.layers import model_caches_in
+from kvcache.model.host import leaves
 from kvcache.spec.layout import Layout
 from kvcache.spec.model_config import context_length
 from kvcache.spec.model_shape import from_config
@@ -113,7 +114,7 @@ def test_the_plan_is_the_attached_models_nbytes_and_its_state(plan, name):
     assert "Only the config" not in sizes.text
     state = state_bytes(fed(model, PROMPT[:5]))
     attach(model, capacity=100, reserve=None, target="ops")
-    cache = groups_in(make_prompt_cache(model))[0].cache
+    cache = model_caches_in(make_prompt_cache(model))[0].kv
     detach(model)
     assert int(sizes["32"]) == cache.nbytes + state
     if not state:

@@ -28,13 +28,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    """Gives what was printed, and the options of each KVCache that attended."""
-    used, attend = {}, KVCache.attend
+    """Gives what was printed, and the options of each KVCache that took a step."""
+    used, prepare = {}, KVCache.prepare
 
     def watched(cache, *args, **kwargs):
         if cache.capacity > 16:  # The probe's are no larger.
             used[repr(cache.options)] = cache.options | {"pooled": cache.pool is not None}
-        return attend(cache, *args, **kwargs)
+        return prepare(cache, *args, **kwargs)
 
     def call(*arguments):
         used.clear()
@@ -42,7 +42,7 @@ def run(capsys, monkeypatch):
         return SimpleNamespace(status=status, out=out, err=err, used=list(used.values()))
 
     monkeypatch.setenv("KVCACHE_TARGET", "ops")
-    monkeypatch.setattr(KVCache, "attend", watched)
+    monkeypatch.setattr(KVCache, "prepare", watched)
     return call
 
 

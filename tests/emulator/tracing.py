@@ -5,7 +5,10 @@ further inputs. A replay calls that trace once per launch, and fills in the resu
 So whatever the function's Python reads is frozen, as on a GPU.
 """
 
+import ctypes
 import threading
+from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
@@ -17,6 +20,17 @@ class _Now(threading.local):
 
 
 now = _Now()
+
+
+def _unfused(trace, *args):
+    """On a CPU, each fused kernel costs a second of the C++ compiler. Only C++ has this switch."""
+    library = ctypes.CDLL(str(Path(mx.__file__).parent / "lib/libmlx.so"))
+    set_mode, no_fuse, enabled = library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE, 2, 3
+    try:
+        set_mode(no_fuse)
+        return trace(*args)
+    finally:
+        set_mode(enabled)
 
 
 def _zeros(options):
@@ -51,7 +65,7 @@ def compiled(function):
         scripts[_key(args)] = launches, [places.get(id(x)) for x in _leaves(traced)]
         return traced
 
-    trace = mx.compile(body)
+    trace = partial(_unfused, mx.compile(body))
 
     def call(*args):
         if _key(args) not in scripts:

@@ -16,10 +16,10 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from kvcache.lm import attach, detach
-from kvcache.lm.families import FAMILIES, latent, replacement
-from kvcache.lm.families.replacement import Replaced
+from kvcache.model.overrides import OVERRIDES, latent, replacement
+from kvcache.model.overrides.replacement import Replaced
 
-NAMES = [name.partition(".")[0] for name in FAMILIES]
+NAMES = [name.partition(".")[0] for name in OVERRIDES]
 
 
 @pytest.fixture

@@ -110,7 +110,7 @@ def test_a_copy_of_an_attached_model_is_attached_on_its_own(build):
     model = build(max_bytes="1MB")
     wanted, other = greedy(model, PROMPT), copy.deepcopy(model)
     detach(model)
-    assert greedy(other, PROMPT) == wanted and make_prompt_cache(other)[0].group.pooled
+    assert greedy(other, PROMPT) == wanted and make_prompt_cache(other)[0].model_cache.pooled
     detach(other)
 
 

@@ -6,10 +6,9 @@ from lm_support import fed, greedy, last_logits, small, text
 from mlx_lm.generate import BatchGenerator, speculative_generate_step
 from mlx_lm.models.cache import make_prompt_cache
 
-from kvcache import KVCache
-from kvcache.cache import LayerView
-from kvcache.lm import group
-from kvcache.lm.families import latent, replacement
+from kvcache import Step
+from kvcache.model import forward
+from kvcache.model.overrides import latent, replacement
 
 PROMPT = text(41)
 
@@ -17,18 +16,18 @@ PROMPT = text(41)
 @pytest.fixture
 def calls(monkeypatch):
     """Each call of several tokens from now on: the layer if it attends, or that it gathers."""
-    made, attend, extend = [], KVCache.attend, LayerView.extend
+    made, attend, extend = [], Step.attend, Step.extend
 
     def attending(cache, layer, queries, *args, **kwargs):
         made.extend([layer] * (queries.shape[2] > 2))
         return attend(cache, layer, queries, *args, **kwargs)
 
-    def extending(view, keys, *args):
+    def extending(step, layer, keys, *args):
         made.extend(["gather"] * (keys.shape[2] > 2))
-        return extend(view, keys, *args)
+        return extend(step, layer, keys, *args)
 
-    monkeypatch.setattr(KVCache, "attend", attending)
-    monkeypatch.setattr(LayerView, "extend", extending)
+    monkeypatch.setattr(Step, "attend", attending)
+    monkeypatch.setattr(Step, "extend", extending)
     return made
 
 
@@ -75,7 +74,7 @@ def test_the_last_latents_are_not_expanded(attached, monkeypatch):
 def test_a_history_larger_than_a_piece_is_not_gathered_whole(attached, calls, monkeypatch):
     model = attached("llama")
     view = make_prompt_cache(model)[1].view
-    monkeypatch.setattr(group, "piece_bytes", lambda: 20 * view.n_kv_heads * view.head_dim * 8)
+    monkeypatch.setattr(forward, "piece_bytes", lambda: 20 * view.n_kv_heads * view.head_dim * 8)
     greedy(model, PROMPT, 1, prefill_step_size=20)
     assert calls == [0, "gather", 0, 1]
 
@@ -90,7 +89,7 @@ def test_a_wrapper_that_keeps_the_logits_after_all_gets_the_right_ones(target, a
 
     caches = make_prompt_cache(model)
     greedy(wrapper, PROMPT, 1, prompt_cache=caches, prefill_step_size=20)
-    caches[0].group.trim(30)
+    caches[0].model_cache.trim(30)
     mx.eval(last_logits(model, text(30, 1), caches))
     assert mx.allclose(kept[1][0, -1], last_logits(small(name), PROMPT[:40]), atol=1e-4)
 

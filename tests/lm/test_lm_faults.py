@@ -19,8 +19,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from support import assert_no_page_is_lost
 
 from kvcache import CacheOverflowError, KVCacheError, RollbackError
-from kvcache.lm import PromptCache, attach, attachment, detach
-from kvcache.lm.attachment import attachment_of
+from kvcache.lm import PromptCache, attach, detach
+from kvcache.lm.hooks import attachment_of
+from kvcache.model import weights
 
 HELD, ASKED = PROMPT[:20], PROMPT[:22]
 MISS = None, ASKED
@@ -108,15 +109,15 @@ def test_a_model_that_reassigns_its_weights_in_every_pass_keeps_its_prompts(buil
 
 @pytest.mark.filterwarnings("error")
 def test_an_interrupt_while_those_weights_are_put_back_does_not_lose_them(build, monkeypatch):
-    model, stored, put_back = build("gemma3n", attached=True), PromptCache(), attachment.put_back
+    model, stored, put_back = build("gemma3n", attached=True), PromptCache(), weights._put_back
     caches = fed(model, HELD[:-2])
 
     def interrupted(kept):
-        monkeypatch.setattr(attachment, "put_back", put_back)
+        monkeypatch.setattr(weights, "_put_back", put_back)
         put_back(kept[:1])
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(attachment, "put_back", interrupted)
+    monkeypatch.setattr(weights, "_put_back", interrupted)
     with pytest.raises(KeyboardInterrupt):
         model(mx.array([HELD[-2:-1]]), cache=caches)
     model(mx.array([HELD[-1:]]), cache=caches)
@@ -131,7 +132,7 @@ def test_a_model_that_counts_its_keys_is_right_up_to_a_window_and_refused_past_i
     assert mx.allclose(got, last_logits(build("afm7"), PROMPT[:16]), atol=1e-4)
     with pytest.raises(CacheOverflowError, match="past a window of 16"):
         last_logits(model, [1], caches)
-    assert caches[0].offset == 16 and not caches[0].group.mid_step
+    assert caches[0].offset == 16 and not caches[0].model_cache.mid_step
 
 
 @placements
@@ -185,7 +186,7 @@ def test_a_loaded_cache_joins_a_pooled_models_batch_and_its_prompt_cache(attache
     assert [response.token for response in generator.next_generated()] == wanted
     stored.insert_cache("m", HELD, stock.load_prompt_cache(path))
     caches, rest = stored.fetch_nearest_cache("m", ASKED)
-    assert caches[0].group.pooled
+    assert caches[0].model_cache.pooled
     assert_continues(model, caches, HELD, rest)
 
 
@@ -250,7 +251,7 @@ def test_a_failed_probe_is_forgotten_when_the_weights_are_put_back(attached):
     with pytest.raises(ValueError, match="cannot be honoured"):
         make_prompt_cache(model)
     norm.weight = good
-    assert make_prompt_cache(model)[0].group.pooled
+    assert make_prompt_cache(model)[0].model_cache.pooled
 
 
 @placements
@@ -271,7 +272,7 @@ def test_kv_bits_reaches_layers_inside_a_cache_list(attached, tmp_path):
     stock.save_prompt_cache(path, fed(model, HELD))
     for caches in (fed(model, HELD), stock.load_prompt_cache(path)):
         greedy(model, [1], 2, prompt_cache=caches, kv_bits=4, quantized_kv_start=0)
-        assert caches[0][1].group.cache.options["key_bits"] == 4
+        assert caches[0][1].model_cache.kv.options["key_bits"] == 4
 
 
 def test_pickling_an_attached_model_says_what_to_do(attached):

@@ -9,7 +9,7 @@ from lm_support import PROMPT, fed, greedy
 from mlx_lm.models import cache as stock
 from mlx_lm.models.cache import make_prompt_cache
 
-from kvcache import KVCache, RollbackError
+from kvcache import KVCache
 from kvcache.lm import PromptCache, attach, detach
 
 
@@ -43,12 +43,11 @@ def test_without_rollback_or_a_pool_a_hybrid_reuses_only_whole_entries(build):
     ]
 
 
-def test_the_stock_lru_cache_refuses_rather_than_misaligns(build):
+def test_the_stock_lru_cache_misses_rather_than_misaligns(build):
     stored = stock.LRUPromptCache()
     stored.insert_cache("m", PROMPT, fed(build(attached=True), PROMPT))
     assert {c.offset for c in stored.fetch_nearest_cache("m", [*PROMPT[:55], 1])[0]} == {55}
-    with pytest.raises(RollbackError):
-        stored.fetch_nearest_cache("m", [*PROMPT[:30], 1])
+    assert stored.fetch_nearest_cache("m", [*PROMPT[:30], 1]) == (None, [*PROMPT[:30], 1])
 
 
 @pytest.mark.parametrize("name", ["gemma3_text", "falcon_h1", "gemma2"])

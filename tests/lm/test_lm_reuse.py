@@ -23,9 +23,14 @@ from support import assert_counts_agree, assert_no_page_is_lost
 
 from kvcache import CacheOverflowError, Pool, RollbackError
 from kvcache.lm import PromptCache, attach, detach
-from kvcache.lm.attachment import attachment_of
+from kvcache.lm.hooks import attachment_of
 
 ROOMY = {"max_bytes": "8MB", "capacity": 2**17, "target": "ops"}
+
+
+def opened(attachment, tokens):
+    cache = attachment.open(tokens)
+    return attachment.layers(cache), cache.offsets[0]
 
 
 def one_by_one(model, stored, prompts):
@@ -126,15 +131,15 @@ def test_64k_tokens_keep_at_most_20_checkpoints_that_serve_every_edit(attached, 
     model = RunningSum()
     pool, tokens = attach(model, **ROOMY | {"max_bytes": "16MB"}).pool, text(2**16)
     attachment = attachment_of(model)
-    caches = attachment.open(tokens)[0] if announced else make_prompt_cache(model)
+    caches = opened(attachment, tokens)[0] if announced else make_prompt_cache(model)
     for start in range(0, len(tokens), 2048):
         model(mx.array([tokens[start : start + 2048]]), cache=caches)
         mx.eval(caches[0].state)
         assert pool.stats()["checkpoints"] <= 20
-    assert attachment.release(caches, tokens)
+    assert attachment.release_list(caches, tokens)
     for d in (1, 255, 257, 800, 2049, 9000, 30000):
         n = len(tokens) - d
-        caches, n_reused = attachment.open([*tokens[:n], 99, 99])
+        caches, n_reused = opened(attachment, [*tokens[:n], 99, 99])
         assert n - n_reused <= d + 256 and caches[0][0].item() == sum(tokens[:n_reused])
     detach(model)
 
@@ -197,11 +202,11 @@ def test_stored_prompts_do_not_keep_the_pools_of_dropped_models(with_a_draft):
 
 def test_a_later_model_with_the_same_weights_finds_the_prompts_in_an_offered_pool(attached):
     first = attachment_of(attached(max_bytes="1MB", grow=True, target="ops"))
-    assert first.release(fed(first.model, text(20)), text(20))
+    assert first.release_list(fed(first.model, text(20)), text(20))
     options = {"max_bytes": "2MB", "grow": True, "target": "ops", "pool": first.pool}
     for seed, n_reused in ((1, 0), (0, 20)):
         later = attachment_of(attached(seed=seed, **options))
-        assert later.pool is first.pool and later.open(text(21))[1] == n_reused
+        assert later.pool is first.pool and later.open(text(21)).offsets == [n_reused]
     assert attachment_of(attached("llama", **options)).pool is not first.pool
 
 
@@ -224,8 +229,9 @@ class Machine(RuleBasedStateMachine):
 
     models = {}  # noqa: RUF012
 
-    @initialize(name=st.sampled_from(["lfm2", "falcon_h1", "mamba2"]))
-    def start(self, name):
+    @initialize()
+    def start(self):
+        name = self.name
         if name not in self.models:
             model = self.models[name] = small(name, num_hidden_layers=1 + (name == "lfm2"))
             attach(model, max_bytes="64KB", rollback=4, target="ops")
@@ -249,7 +255,7 @@ class Machine(RuleBasedStateMachine):
     @rule(n=st.integers(0, 9), length=st.integers(1, 60))
     def open(self, n, length):
         prompt = self.seen[n % len(self.seen)][:length] + text(1 + n, n)
-        caches, n_reused = self.attachment.open(prompt)
+        caches, n_reused = opened(self.attachment, prompt)
         self.live.append([caches, prompt[:n_reused], n_reused])
         self.feed(self.live[-1], prompt[n_reused:])
 
@@ -292,7 +298,7 @@ class Machine(RuleBasedStateMachine):
     @rule(n=st.integers(0, 3), drop=st.booleans())
     def release(self, n, drop):
         caches, held, _ = self.pick(n)
-        assert self.attachment.release(caches, held)
+        assert self.attachment.release_list(caches, held)
         self.seen.append(held)
         if drop and len(self.live) > 1:
             del self.live[n % len(self.live)]
@@ -307,9 +313,10 @@ class Machine(RuleBasedStateMachine):
 
 def test_steps_trims_forks_batches_releases_and_evictions_match_an_uncached_pass():
     try:
-        run_state_machine_as_test(
-            Machine, settings=settings(max_examples=25, stateful_step_count=25)
-        )
+        for Machine.name in "lfm2", "mamba2", "falcon_h1":
+            run_state_machine_as_test(
+                Machine, settings=settings(max_examples=9, stateful_step_count=25)
+            )
         pools = [attachment_of(model).pool for model in Machine.models.values()]
         assert len(pools) == 3
         assert sum(pool.stats()["evictions"] > 0 for pool in pools) >= 2

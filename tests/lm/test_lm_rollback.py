@@ -15,7 +15,7 @@ from mlx_lm.models import lfm2, qwen3_5, qwen3_next
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from support import active_memory
 
-from kvcache import CacheOverflowError, KVCache, RollbackError
+from kvcache import CacheOverflowError, RollbackError, Step
 from kvcache.lm import PromptCache, attach, detach
 from kvcache.lm.hooks import attachment_of
 
@@ -97,7 +97,7 @@ def test_a_replay_runs_no_attention_and_no_mlp(build, monkeypatch):
     model, calls = build("qwen3_5", target="ops"), Counter()
     caches = fed(model, PROMPT[:9])
     for owner, name in (
-        (KVCache, "attend"),
+        (Step, "attend"),
         (qwen3_next.Qwen3NextMLP, "__call__"),
         (qwen3_5.GatedDeltaNet, "__call__"),
     ):
@@ -208,7 +208,7 @@ def test_a_step_that_does_not_fit_leaves_the_state_as_it_was(attached):
 
 def test_a_purely_recurrent_model_takes_no_room_for_options_about_keys(attached):
     model = attached("mamba2", reserve=None, keep=4)
-    assert fed(model, [1, 2])[0].group.cache.nbytes < 2**15
+    assert fed(model, [1, 2])[0].model_cache.kv.nbytes < 2**15
     for options in ({"window": 8}, {"key_bits": 8}):
         with pytest.raises(ValueError, match="cannot be honoured"):
             attach(model, **options)
@@ -328,7 +328,7 @@ def test_a_saved_cache_has_its_state_and_can_be_batched_and_trimmed(attached, tm
 def released_file(model, tokens, path):
     """As the first release wrote it: stock ArraysCaches, and no account of the group."""
     own, (_, layer) = small("lfm2"), fed(model, tokens)
-    keys = layer.group.cache.to_arrays()
+    keys = layer.model_cache.kv.to_arrays()
     state = {"index": 0, "description": keys.pop("description"), "tensors": keys, "batched": False}
     stock.save_prompt_cache(
         path, [fed(own, tokens)[0], type("KVCacheLayer", (), {"state": state})()]

@@ -4,13 +4,13 @@ import mlx.core as mx
 import pytest
 from lm_support import PROMPT, fed
 
-from kvcache import KVCache
+from kvcache import Step
 
 
 def submitted_layers(model, monkeypatch):
     """The layers whose attention a decoding step submits while the model is still running."""
     caches, outputs, submitted = fed(model, PROMPT[:5]), [], []
-    attend, async_eval = KVCache.attend, mx.async_eval
+    attend, async_eval = Step.attend, mx.async_eval
 
     def attending(cache, layer, *args, **kwargs):
         outputs.append((layer, attend(cache, layer, *args, **kwargs)))
@@ -20,7 +20,7 @@ def submitted_layers(model, monkeypatch):
         submitted.extend(layer for layer, out in outputs if out is arrays[0])
         async_eval(*arrays)
 
-    monkeypatch.setattr(KVCache, "attend", attending)
+    monkeypatch.setattr(Step, "attend", attending)
     monkeypatch.setattr(mx, "async_eval", submitting)
     model(mx.array([[7]]), cache=caches)
     assert outputs

@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 from kvcache import RollbackError
 from kvcache.lm import PromptCache, attach, detach
-from kvcache.lm.attachment import attachment_of
+from kvcache.lm.hooks import attachment_of
 
 HELD, ASKED = PROMPT[:20], PROMPT[:22]
 
@@ -158,6 +158,6 @@ def test_a_loaded_cache_follows_the_target_and_capacity_of_attach(attached, kern
     path = str(tmp_path / "p.safetensors")
     stock.save_prompt_cache(path, fed(attached("llama", capacity=20, target="ops"), HELD))
     caches = stock.load_prompt_cache(path)
-    assert caches[0].group.cache.target == kernels
+    assert caches[0].model_cache.kv.target == kernels
     assert_continues(attached("llama", capacity=99, target="ops"), caches, HELD)
-    assert caches[0].group.cache.target == "ops"
+    assert caches[0].model_cache.kv.target == "ops"

@@ -14,8 +14,8 @@ from mlx_lm.models import llama
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 import kvcache.lm
-from kvcache.lm import weights
-from kvcache.lm.weights import Watch, digest
+from kvcache.model import weights
+from kvcache.model.weights import Watch, digest
 
 SHAPE = dict(hidden_size=64, num_hidden_layers=2, intermediate_size=64, num_attention_heads=2)
 

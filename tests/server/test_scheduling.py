@@ -11,7 +11,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load
 from serving import served, tokens, until
 
-from kvcache import KVCache
+from kvcache import Step
 
 TOKEN = 1024  # bytes, in the tiny llama
 ENDLESS = 90_000
@@ -117,7 +117,7 @@ def test_a_request_waits_while_the_device_has_no_room_for_its_recurrent_state(sa
 
 def test_a_hybrid_whose_state_cannot_be_pooled_stays_within_the_budget(saved, check, monkeypatch):
     """Its stored prompts pin their pages, and must give way."""
-    monkeypatch.setattr("kvcache.lm.attachment.probe_state", lambda _, __, p, ___: (p, None, "no"))
+    monkeypatch.setattr("kvcache.model.runner.probe_state", lambda *given: (given[3], None, "no"))
     folder = saved("lfm2")
     with served(folder, "--max-bytes", "100KiB") as client:
         driver = client.models.loaded.drivers[0]
@@ -223,13 +223,13 @@ def test_newcomers_do_not_put_off_a_switch_for_ever(saved, check):
 
 
 def test_the_last_layer_attends_only_where_its_logits_are_used(saved, check, monkeypatch):
-    layers, attend = defaultdict(set), KVCache.attend
+    layers, attend = defaultdict(set), Step.attend
 
     def noting(cache, layer, queries, *args, **kwargs):
         layers[queries.shape[2]].add(layer)
         return attend(cache, layer, queries, *args, **kwargs)
 
-    monkeypatch.setattr(KVCache, "attend", noting)
+    monkeypatch.setattr(Step, "attend", noting)
     with served(saved(), "--max-bytes", "1MB", "--prefill-step-size", 200) as client:
         check(saved(), tokens(300), client.ask(tokens(300)))
     assert layers[100] == layers[1] == layers[200] | {max(layers[1])} != layers[200]

@@ -79,5 +79,5 @@ def test_16_columns_share_one_read_of_the_history(cuda):
 @pytest.mark.parametrize(("kv_heads", "least_threads"), [(8, 16_384), (2, 4_096)])
 def test_a_row_of_1024_tokens_is_spread_over_the_cores(kv_heads, least_threads):
     simdgroups = tuning.METAL.simdgroups
-    _, [n_splits] = tuning.split_history(tuning.METAL, [1024], kv_heads, simdgroups)
+    _, [n_splits], _ = tuning.split_history(tuning.METAL, [1024], kv_heads, simdgroups)
     assert kv_heads * n_splits * 32 * simdgroups >= least_threads

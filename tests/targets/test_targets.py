@@ -118,6 +118,6 @@ def test_an_append_is_one_launch_on_the_callers_own_arrays(emulated, monkeypatch
 
 @pytest.mark.parametrize("lengths", [[5000], [512 * i for i in range(17)], [9000] * 5, [700] * 99])
 def test_splits_cover_each_row_and_fill_the_gpu_once(lengths):
-    size, splits = tuning.split_history(tuning.CUDA, lengths, per_split=8, simdgroups=4)
+    size, splits, n_launched = tuning.split_history(tuning.CUDA, lengths, per_split=8, simdgroups=4)
     assert splits == [max(1, -(-n // size)) for n in lengths]
-    assert 36 <= sum(splits) <= max(66, len(lengths))
+    assert 36 <= sum(splits) <= n_launched <= max(66, len(lengths))

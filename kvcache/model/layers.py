@@ -1,0 +1,205 @@
+"""The objects that a model gets in place of its own caches, one for each layer."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ..errors import KVCacheError
+from ..spec.device import refuse_transforms
+from ..spec.retention import LEAST_SLACK
+from .cache import ModelCache
+from .masks import CausalMask, dense
+from .weights import is_reusable
+
+
+class Update:
+    """One layer's new tokens, on their way to attention. It stands in for the keys.
+
+    A stand-in is no array: a model that does anything else with one fails loudly, which is how the
+    probe learns that it cannot be routed. It has no __init__, which would cost every layer a call.
+    """
+
+    run: Any
+    layer: int
+    dtype: mx.Dtype
+    new: tuple[mx.array, mx.array] | None
+    """The keys and values, until they are stored."""
+    arrays: tuple[mx.array, mx.array] | None = None
+    uses = 0
+
+    def fetch(self) -> tuple[mx.array, mx.array]:
+        """Store the tokens, and give the keys and values that stock attention would take."""
+        if self.arrays is None:
+            if self.new is None:
+                raise KVCacheError(
+                    f"The model attends to layer {self.layer}'s keys again with a mask of its own, "
+                    "which it did not do when it was attached. Use kvcache.lm.detach()."
+                )
+            run, new, self.new = self.run, self.new, None
+            blocks = run.step.extend(self.layer, *new)
+            self.arrays = dense(blocks, run.retentions[self.layer], run.offsets, *new)
+        return self.arrays
+
+
+class Values:
+    """Stands in for the values."""
+
+    update: Update
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.update.dtype
+
+
+def stand_ins(update: Update) -> tuple[Update, Values]:
+    values = Values()
+    values.update = update
+    return update, values
+
+
+def fetched(x: Any) -> Any:
+    """The array that a stand-in stands for. Anything else is returned as it is."""
+    if type(x) is Update:
+        return x.fetch()[0]
+    return x.update.fetch()[1] if type(x) is Values else x
+
+
+class LayerCache:
+    """One of a model cache's layers, by its number there."""
+
+    def __init__(self, model_cache: ModelCache, index: int) -> None:
+        self.model_cache, self.index = model_cache, index
+
+
+class AttentionLayer(LayerCache):
+    @property
+    def offset(self) -> int | mx.array:
+        cache = self.model_cache
+        if (run := cache.current) is None:
+            return cache.as_offset(cache.shape.views[self.index].offsets)
+        return run.offset_after if self.index in run.updates else run.offset
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
+        run, index = self.model_cache.current, self.index
+        if run is None:
+            return self._update_alone(keys, values)
+        if run.wary:
+            refuse_transforms()
+        if run.step is None:
+            run.prepare(keys.shape[2])
+        update, stand_in = Update(), Values()
+        update.run, update.layer, update.new, update.dtype = run, index, (keys, values), keys.dtype
+        stand_in.update, run.updates[index] = update, None
+        if index in run.special:
+            n_tokens, shared = keys.shape[2], index in run.habits.shared_layers
+            run.updates[index] = update if shared else None
+            # A long call overwrites part of a ring before the next layer could attend to it.
+            ring = shared and run.retentions[index].bounded
+            if run.goes_unused(index, n_tokens) or (
+                ring and (n_tokens > LEAST_SLACK or run.drops_logits)
+            ):
+                return update.fetch()
+        return (update, stand_in) if run.routed else update.fetch()
+
+    def _update_alone(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        """For a call that comes by way of an inner module, or after detach()."""
+        refuse_transforms()
+        cache, index = self.model_cache, self.index
+        if not cache.kv.mid_step:
+            cache.scratch = {}
+            if keys.shape[0] != cache.n_rows == 1 and self.empty() and not cache.batched:
+                cache.select([0] * keys.shape[0])
+            cache.spoil(unless=is_reusable)
+            if cache.slots.of_layer:
+                cache.loosened()
+        view = cache.shape.views[index]
+        offsets, blocks = view.offsets, view.extend(keys, values, cache.real_lengths(keys.shape[2]))
+        seen = dense(blocks, cache.shape.retentions[index], offsets, keys, values)
+        if index in cache.habits.shared_layers:
+            cache.scratch[f"seen {index}"] = view.offsets, seen
+        return seen
+
+    def keys_and_values(self) -> tuple[Any, Any]:
+        cache, index = self.model_cache, self.index
+        if cache.current is not None and (update := cache.current.updates.get(index)) is not None:
+            update.uses += 1
+            return update.arrays or stand_ins(update)
+        offsets, seen = cache.scratch.get(f"seen {index}", (None, None))
+        return seen if offsets is cache.shape.views[index].offsets else cache.kv.read(index)
+
+    def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
+        cache, index = self.model_cache, self.index
+        if (run := cache.current) is None:
+            retention, offsets = cache.shape.retentions[index], cache.shape.views[index].offsets
+        else:
+            retention, offsets = run.retentions[index], run.offsets
+        if window_size and retention.window and window_size > retention.window:
+            if run is not None:
+                run.masks_wider_than_a_ring = True
+            if cache.runner is not None:
+                cache.runner.check_window(index, window_size)
+        mask = CausalMask(retention, offsets, N, window_size, return_array, cache.habits.mask_rank)
+        return mask if run is not None and run.routed else mask.value
+
+    def size(self) -> int:
+        view = self.model_cache.shape.views[self.index]
+        return min(max(view.offsets), view.window or 2**62)
+
+    def empty(self) -> bool:
+        return self.size() == 0
+
+
+class RecurrentLayer(LayerCache):
+    """Comes before the host's ArraysCache, which models may ask for."""
+
+    left_padding: Any = None
+    lengths: Any = None
+
+    def __init__(self, model_cache: ModelCache, index: int) -> None:
+        self.model_cache, self.index = model_cache, index
+        of_layer = model_cache.slots.of_layer
+        self.slots = tuple(of_layer[index - model_cache.n_layers + len(of_layer)])
+
+    def __getitem__(self, slot: Any) -> Any:
+        try:
+            return self.model_cache.current.arrays[self.slots[slot]]
+        except (AttributeError, TypeError):  # No pass follows the state, or this is a slice.
+            arrays = (
+                getattr(self.model_cache.current, "arrays", None) or self.model_cache.state.arrays
+            )
+            return arrays[self.slots[0] : self.slots[-1] + 1][slot]
+
+    def __setitem__(self, slot: int, value: mx.array | None) -> None:
+        try:
+            self.model_cache.current.arrays[self.slots[slot]] = value
+        except (AttributeError, TypeError):
+            self.model_cache.loosened()[self.slots[slot]] = value
+
+    @property
+    def cache(self) -> list[Any]:
+        slots = _Slots(self[:])
+        slots.layer = self
+        return slots
+
+    @cache.setter
+    def cache(self, arrays: list[Any]) -> None:
+        for slot, array in enumerate(arrays):
+            self[slot] = array
+
+    @property
+    def offset(self) -> int | mx.array:
+        cache = self.model_cache
+        return cache.as_offset(cache.offsets) if cache.current is None else cache.current.offset
+
+
+class _Slots(list[Any]):
+    """A recurrent layer's `cache`, whose items a program may assign."""
+
+    layer: RecurrentLayer
+
+    def __setitem__(self, slot: Any, value: Any) -> None:
+        super().__setitem__(slot, value)
+        self.layer.cache = list(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (list(self),)
