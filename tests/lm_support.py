@@ -1,5 +1,6 @@
 """What the tests of the mlx-lm adapter share."""
 
+import functools
 import random
 
 import mlx.core as mx
@@ -44,3 +45,20 @@ def assert_continues(model, caches, held, more=(5, 6), tolerance=1e-4):
 
 def merged(rows):
     return [layers[0].merge(layers) for layers in zip(*rows, strict=True)]
+
+
+@functools.cache
+def _by_shape(norm_class):
+    def call(self, x):
+        return norm_class.__call__(self, x) * (1 + 2e-6 * ((3 * x.shape[0] + x.shape[1]) % 11))
+
+    return type(norm_class.__name__, (norm_class,), {"__call__": call})
+
+
+def rounding_by_shape(model):
+    """A GPU picks kernels by shape, and so rounds by it. The CPU hardly does, so add that."""
+    norms = [part for part in model.modules() if type(part).__name__ == "RMSNorm"]
+    assert norms
+    for norm in norms:
+        norm.__class__ = _by_shape(type(norm))
+    return model

@@ -19,6 +19,7 @@ from ..model.weights import Weights, keeping
 from ..pool import Pool, Tokens
 from ..spec.arguments import flag, integer
 from ..spec.layout import PerLayer, PerLayerOrNone
+from ..spec.recurrence import PROMPT_MARGIN
 from ..spec.retention import LEAST_SLACK
 from . import callers, prompt_ends, stock_rows
 from .hooks import attachment_of, hook, unhook
@@ -94,6 +95,7 @@ class Attachment(Runner):
             cache.select([0] * n_rows)  # An empty cache takes on the batch size of its first call.
         if cache.checked is None:
             self._require_one(cache, listed)
+        tail = cache.scratch.get("tail")
         cache.scratch = {}  # What a round has left there may share the KVCache.
         self.check(cache, listed)
         if (stop := max(cache.offsets) + n_tokens) > cache.kv.capacity:
@@ -103,11 +105,29 @@ class Attachment(Runner):
         if (dropped := drops_logits) is None:
             matters = n_tokens > 1 and self.profile.ends_in_attention
             dropped = matters and callers.drops_logits(caches)
+        if args and len(args) + len(kwargs) == 2 and self._ends_a_prompt(cache, n_tokens):
+            feed = partial(self._feed, cache, caches, dropped)
+            return prompt_ends.feed_as_a_repeat_will(cache, args[0], tail, feed)
+        return self._pass(cache, dropped, args, kwargs, n_tokens)
+
+    def _ends_a_prompt(self, cache: ModelCache, n_tokens: int) -> bool:
+        """Whether a hybrid's pass passes the last checkpoint of a prompt of known length."""
+        if not (self.setup.recurrence and cache.pooled and cache.n_rows == 1):
+            return False
+        end, guessed, _ = cache.prompts[0]
+        return (
+            not (guessed or cache.stops) and 0 < end - cache.offsets[0] - n_tokens < PROMPT_MARGIN
+        )
+
+    def _pass(self, cache: ModelCache, dropped: bool, args: Any, kwargs: Any, n_tokens: int) -> Any:
         plainly = partial(self.call, *args, **kwargs)
-        only_tokens = len(args) + len(kwargs) == 2 and args and n_tokens <= LEAST_SLACK
-        if "compile" in self.options and only_tokens:
+        only_tokens = len(args) + len(kwargs) == 2 and args
+        if "compile" in self.options and only_tokens and n_tokens <= LEAST_SLACK:
             return self.run(cache, n_tokens, plainly, dropped, self.captured()[0], args[0])
         return self.run(cache, n_tokens, plainly, dropped)
+
+    def _feed(self, cache: ModelCache, caches: Any, dropped: bool, tokens: mx.array) -> Any:
+        return self._pass(cache, dropped, (tokens,), {"cache": caches}, tokens.shape[1])
 
     def _require_one(self, cache: ModelCache, caches: Any) -> None:
         own = [*leaves(caches)][: self.profile.n_caches]

@@ -54,7 +54,7 @@ class _Listed(LayerCache):
             others = {*range(n_layers or cache.n_layers)} - {self.index}
             rounds.append(joined := _Round(name, argument, others, action()))
             if changes:
-                cache.scratch.pop("saved", None)
+                cache.scratch = {"rounds": rounds}
         joined.waiting.discard(self.index)
         rounds[:] = [found for found in rounds if found.waiting]
         return joined.result

@@ -4,14 +4,18 @@ import copy
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import LRUPromptCache
 
 from ..errors import CacheOverflowError
 from ..model.cache import ModelCache
 from ..model.host import leaves
+from ..model.layers import LayerCache
 from ..model.weights import Weights, is_reusable
 from ..pool import Pool
 from ..spec.arguments import token_ids
@@ -90,7 +94,8 @@ class PromptCache(LRUPromptCache):
                     and attachment.lookup(ids, 0, namespace).n_matched > NEAR
                 ):
                     return caches, tokens[n_reused:]
-        if not n_kept:
+        runners = filter(None, (own.runner for own in model_caches_in(stored)))
+        if not n_kept or not all(runner.setup.may_reuse(len(tokens)) for runner in runners):
             return None, tokens
         caches = _keeping(stored, n_stored, n_kept)
         for own in model_caches_in(caches):
@@ -203,7 +208,7 @@ class PromptCache(LRUPromptCache):
         ours = model_caches_in(caches)
         if not (ours or stock_rows.origins(caches)):  # A batch makes new caches for its rows.
             stock_rows.note(caches, filter(None, (each.stock_weights for each in attachments())))
-        if not _stock_rows_reusable(caches):
+        if not (_stock_rows_reusable(caches) and _is_finite(caches)):
             return
         for own in ours:
             own.reserve(0)
@@ -213,21 +218,39 @@ class PromptCache(LRUPromptCache):
         super().insert_cache(model, tokens, caches, cache_type=kind)
 
     def trim_to(self, *, n_sequences: int | None = None, n_bytes: int | None = None) -> None:
-        """As in LRUPromptCache. A limit of 0 also takes its prompts out of the pools."""
-        if any(limit is not None and limit <= 0 for limit in (n_sequences, n_bytes)):
-            self._emptied_at = time.time_ns()
+        """As in LRUPromptCache. A limit of 0 or less also takes its prompts out of the pools.
+
+        `n_sequences=0` deletes them from the disk too. A limit on bytes is one on memory.
+        """
+        for_good = n_sequences is not None and n_sequences <= 0
+        if for_good or (n_bytes is not None and n_bytes <= 0):
             for pool, keys in list(self._keys.items()):
                 for model in list(keys):
-                    pool.clear(self._namespace(pool, model))
+                    pool.clear(self._namespace(pool, model), disk=for_good)
+        if for_good or n_bytes == 0:
+            self._emptied_at = time.time_ns()
             for each in attachments():
-                if n_sequences == 0 and each.pool is not None and each.pool.disk:
-                    each.pool.clear()  # It would find these under any key.
                 Weights.read_again(each.model)
         super().trim_to(n_sequences=n_sequences, n_bytes=n_bytes)
 
 
 def _stock_rows_reusable(caches: list[Any]) -> bool:
     return all(map(is_reusable, stock_rows.origins(caches)))
+
+
+def _is_finite(caches: list[Any]) -> bool:
+    """This waits for the device, and so also raises any error of its work."""
+
+    def flawed(tree: Any) -> bool:
+        arrays = [x for x in dict(tree_flatten(tree)).values() if isinstance(x, mx.array)]
+        return bool(sum((x * 0).sum() for x in arrays if mx.issubdtype(x.dtype, mx.inexact)))
+
+    for own in model_caches_in(caches):
+        rows = product(range(len(own.shape.views)), range(own.n_rows))
+        if flawed(own.state.arrays) or any(flawed(own.kv.read(*place)) for place in rows):
+            return False
+    stock = (c for c in leaves(caches) if c is not None and not isinstance(c, LayerCache))
+    return not any(flawed(c.state) for c in stock if getattr(c, "offset", True))
 
 
 def _as_ids(tokens: list[Any]) -> Sequence[int] | None:

@@ -1,5 +1,9 @@
 """Where a prompt ends that the pool was not shown, which decides where checkpoints are taken."""
 
+from collections.abc import Callable
+
+import mlx.core as mx
+
 from ..model.cache import ModelCache
 from ..spec.recurrence import NEAR, PROMPT_MARGIN
 from . import callers
@@ -28,3 +32,35 @@ def _is_chunk(cache: ModelCache, row: int, offset: int, n_tokens: int) -> bool:
     new_turn = latest == [1] and offset >= prompt.end
     long = n_tokens > max(cache.shape.rollback, NEAR) + 1
     return n_tokens >= PROMPT_MARGIN and (goes_on or new_turn or long)
+
+
+def feed_as_a_repeat_will(
+    cache: ModelCache,
+    tokens: mx.array,
+    earlier: mx.array | None,
+    feed: Callable[[mx.array], mx.array],
+) -> mx.array:
+    """A repeated prompt starts at its last checkpoint, and feeds the rest but one token in a pass.
+
+    Rounding follows the shape of a pass, so the first time has to do the same. `earlier` are the
+    tokens that the last pass fed past that checkpoint.
+
+        ... | chunk        | chunk | last        as mlx-lm cuts them
+        ... | chunk   |            | last        as they are fed
+                      ^ checkpoint
+    """
+    (offset,), n_tokens, end = cache.offsets, tokens.shape[1], cache.prompts[0].end
+    cut = end - PROMPT_MARGIN
+    if earlier is not None and earlier.shape[1] == offset - cut and cache.can_trim(offset - cut):
+        cache.trim(offset - cut)
+        parts = [tail := mx.concatenate([earlier, tokens], axis=1)]
+    elif offset < cut < offset + n_tokens and cut in cache.kv.pool.checkpoint_offsets(
+        cache.kv, n_tokens
+    ):
+        parts = [tokens[:, : cut - offset], tail := tokens[:, cut - offset :]]
+    else:
+        parts = [tail := tokens]
+    logits = mx.concatenate([*map(feed, parts)], axis=1)[:, -n_tokens:]
+    if tail.shape[1] == offset + n_tokens - cut:
+        cache.scratch["tail"] = tail
+    return logits

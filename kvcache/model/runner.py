@@ -25,6 +25,7 @@ from .host import Host, leaves
 from .overrides import replacement
 from .probe import Profile, probe
 from .recurrent import modules as recurrent_modules
+from .rope import reuse_limit
 from .setup import Setup, context_of
 from .shapes import mismatch
 from .state_probe import probe_state
@@ -140,7 +141,8 @@ class Runner:
         untouched = parameters_of(model)
         profile = probe(model, self.host, call, self.stock_caches)
         found = probe_state(model, call, self.stock_caches, profile, self._hooked)
-        setup = Setup(options, *found, context_of(model), reassigned(untouched))
+        limit = reuse_limit(model, profile.shape["head_dim"][0]) if profile.taken else None
+        setup = Setup(options, *found, context_of(model), reassigned(untouched), limit)
         self._probed = None  # Whatever fails from here on is done again by the next call.
         if setup.stores:
             self.layout = layout = setup.layout(options.get("window"), options.get("keep", 0))
@@ -203,11 +205,17 @@ class Runner:
 
     def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
         """Pool.lookup(), under the weights that the model has now."""
-        return self.current_pool().lookup(tokens, reserve, namespace)
+        return self.current_pool().lookup(*self._reusable(tokens, reserve), namespace)
+
+    def _reusable(self, tokens: Tokens, reserve: int) -> tuple[Tokens, int]:
+        if self.setup.may_reuse(len(tokens)):
+            return tokens, reserve
+        return tokens[:1], reserve and reserve + len(tokens) - 1
 
     def open(self, tokens: Tokens, namespace: Hashable = None, reserve: int = 0) -> ModelCache:
         """A cache on the longest stored prefix of a prompt."""
-        kv, n_reused = self.current_pool(self.stock_caches()).open(tokens, reserve, namespace)
+        pool = self.current_pool(self.stock_caches())
+        kv, n_reused = pool.open(*self._reusable(tokens, reserve), namespace)
         cache = self.new_cache(kv)
         cache.prompts = (Prompt(len(tokens), guessed=False, fetched=n_reused > 0),)
         return cache
@@ -342,7 +350,11 @@ class Runner:
         forward = plainly
         if traces and not (drops_logits or cache.stops or (recurrent and not recurrent.is_whole)):
             forward = functools.partial(traces.run, run, recurrent, tokens, plainly)
-        return keeping(self.setup.reassigned, functools.partial(run.run, forward, recurrent))
+        try:
+            return keeping(self.setup.reassigned, functools.partial(run.run, forward, recurrent))
+        finally:  # Not before: a row's first tokens give it a new origin.
+            if not self.setup.may_reuse(max(run.offsets) + n_tokens):
+                cache.spoil()
 
     def captured(self) -> tuple[capture.CapturedModel | None, str]:
         """The model's traces, or else why it has none. The first call for any weights probes."""

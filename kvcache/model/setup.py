@@ -35,6 +35,8 @@ class Setup:
     context: int | None
     reassigned: list[tuple[Any, str]]
     """The parameters, by module and name, that the model's own pass replaces."""
+    reuse_limit: int | None
+    """Longer sequences have rows that depend on their length. They neither give nor get a hit."""
 
     def __post_init__(self) -> None:
         options, profile = self.options, self.profile
@@ -52,6 +54,9 @@ class Setup:
     def stores(self) -> bool:
         """Whether the model's caches are kvcache's, in whole or in part."""
         return bool(self.profile.taken or self.recurrence)
+
+    def may_reuse(self, n_tokens: int) -> bool:
+        return self.reuse_limit is None or n_tokens <= self.reuse_limit
 
     @property
     def kept(self) -> tuple[str, ...]:

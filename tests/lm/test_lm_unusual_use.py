@@ -65,11 +65,13 @@ def test_emptying_after_a_write_in_place_keeps_the_disk_right(attached, tmp_path
     assert reused(PromptCache()) == 0
 
 
-def test_a_new_prompt_cache_can_empty_the_disk(attached, tmp_path):
+def test_a_new_prompt_cache_can_empty_the_disk_of_a_key_that_it_has_used(attached, tmp_path):
     model = attached("llama", max_bytes="1MB", disk=tmp_path)
     PromptCache().insert_cache("m", HELD, fed(model, HELD))
     attachment_of(model).pool.flush()
     stored = PromptCache()
+    stored.trim_to(n_sequences=0)
+    assert reused(stored) == len(HELD)
     stored.trim_to(n_sequences=0)
     assert not list(tmp_path.rglob("*.safetensors")) and reused(stored) == 0
 

@@ -156,7 +156,11 @@ class RecurrentPass:
         arrays, histories, _ = self.before
         n_tokens, rollback = self.n_tokens, self.rollback
         # All rows begin a span at once, so that they keep the same few copies of the batch.
-        anew = n_tokens > 1 or any(not h or len(h[-1].fed) >= rollback for h in histories)
+        # So does the first token after a chunk, so that a trim to there gives the very same bits.
+        anew = n_tokens > 1 or any(
+            not h or len(h[-1].fed) >= rollback or (h[-1].fed and h[-1].fed[-1].n_tokens > 1)
+            for h in histories
+        )
         made = []
         for row, (history, offset) in enumerate(zip(histories, self.offsets, strict=True)):
             fed, lowest = Fed(self.given, row, n_tokens), offset + n_tokens - rollback
