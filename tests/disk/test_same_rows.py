@@ -45,10 +45,10 @@ class Request:
                 self.pool.checkpoint(self.cache, self.state)
         return self
 
-    def finish(self, reply):
+    def finish(self, reply, shared=False):
         for stop in {len(self.prompt): 0, len(self.prompt) + len(reply): 0}:
             self.feed(stop)
-        self.pool.release(self.cache, self.prompt + reply, checkpoint=self.state)
+        self.pool.release(self.cache, self.prompt + reply, checkpoint=self.state, shared=shared)
         return self
 
     def assert_repeated_in(self, pool, shape):
@@ -107,7 +107,7 @@ def test_beside_a_checkpoint_that_another_took_just_after_its_own(tmp_path, writ
     prompt = text(0, 100)
     with pool_of(tmp_path, "recurrent") as pool:
         request = Request(pool, "recurrent", prompt)
-        Request(pool, "recurrent", prompt[:96]).prefill().finish([])
+        Request(pool, "recurrent", prompt[:96]).prefill().finish([], shared=True)
         assert not written_first or pool.flush()
         assert_repeated(request.prefill().finish([1]), tmp_path, "recurrent")
 
