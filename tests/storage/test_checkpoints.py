@@ -5,7 +5,7 @@ import random
 import mlx.core as mx
 import pytest
 from engine import Engine, assert_same_state, state, text
-from interrupts import _traced
+from interrupts import PACKAGE, _traced
 from support import assert_no_page_is_lost
 
 from kvcache import KVCache, Pool
@@ -108,7 +108,7 @@ def test_stats_do_no_more_work_for_more_stored_chats():
         for seed in chats:
             engine.serve(text(seed, 40))
         lines = []
-        _traced(Pool.stats, engine.pool, lines.append)
+        _traced(Pool.stats, engine.pool, lines.append, PACKAGE)
         n_lines.append(len(lines))
     assert n_lines[0] == n_lines[1] and engine.pool.stats()["checkpoints"] == 80
 
