@@ -61,12 +61,12 @@ def families(rows: list[Result], device: str) -> Figure:
     title = "Decoding speed at 64K tokens, against mlx-lm's own cache"
     figure = _figure(title, note, 1.4 + 0.45 * len(names))
     axes = _bare(figure.subplots())
-    ways = ("", "kvcache", _OURS), ("pooled", "on a pool", _PALE), ("on ops", "ops fallback", _PEER)
+    ways = ("engine", "the engine", _OURS), ("attached", "attached, in generate_step", _PALE)
     for i, (way, label, colour) in enumerate(ways):
         own = [row for row in rows if row.details["way"] == way]
-        places = [names.index(row.details["family"]) + 0.27 * (i - 1) for row in own]
+        places = [names.index(row.details["family"]) + 0.36 * (i - 0.5) for row in own]
         gains = [row.ratio - 1 for row in own]
-        bars = axes.barh(places, gains, 0.25, left=1, color=colour, label=label)
+        bars = axes.barh(places, gains, 0.34, left=1, color=colour, label=label)
         axes.bar_label(bars, [f" {row.ratio:.2f}x " for row in own], size=8)
     axes.set_xscale("log")
     ratios = [1, *(row.ratio for row in rows)]

@@ -23,11 +23,12 @@ TABLES = {
         ("model", "Peak"),
         ("disk_counts", "Written.*B$"),
     ],
+    "instructions": [("instructions", "")],
     "time": [
         ("attention", r"\b(1K|128K)$|128K, (pooled|\d bits)|rows"),
         ("shapes", "FlashAttention"),
-        ("prefill", r"2,048.*\d$|force_fused|pieces$"),
-        ("chunk", ""),
+        ("prefill", r"\d$|force_fused|pieces$"),
+        ("latent", r"[Ks]$(?<!temporaries)"),
         ("model", r"step|prefill, \d+K|edit"),
         ("hybrid", "step|edit|prefill"),
         ("first_use", "second"),
@@ -35,6 +36,7 @@ TABLES = {
         ("server", "HTTP"),
     ],
 }
+_OPPOSITES = {"smaller": "larger", "fewer": "more", "faster": "slower"}
 _UNITS = {"us": "µs", "tok": "tokens"}
 
 
@@ -46,9 +48,11 @@ def _figure(value: float, unit: str) -> str:
 def _table(rows: list[Result]) -> str:
     lines = ["| Work | kvcache | Compared with | Ratio | Target |", "|---" * 5 + "|"]
     for row in rows:
-        meaning = row.meaning.replace("faster than mlx-lm", "mlx-lm's speed")
-        ratio = f"{row.ratio:.2f}x {meaning}{', on CUDA only' * row.cuda_only}"
-        target = "" if row.target is None else f"{row.target:.3g}x"
+        meaning, times = row.meaning.replace("faster than mlx-lm", "mlx-lm's speed"), row.ratio
+        if times < 1 and (opposite := _OPPOSITES.get(meaning.split()[0])):
+            meaning, times = " ".join([opposite, *meaning.split()[1:]]), 1 / times
+        ratio = f"{times:.2f}x {meaning}{', on CUDA only' * row.cuda_only}"
+        target = "" if row.target is None else f"{row.target:.3g}x, {row.verdict.lower()}"
         figures = _figure(row.ours, row.unit), _figure(row.peer, row.unit)
         lines.append(f"| {' | '.join([row.name, *figures, ratio, target])} |")
     return "\n".join(lines)
@@ -82,16 +86,18 @@ def main() -> None:
                 results[name] = suite
             else:
                 print(f"Left out {name}, which has no rows at real sizes.")
+    results = {name: results[name] for name in SUITES if name in results}
     KEPT.write_text(json.dumps(results, indent=1) + "\n")
 
     rows = {name: [Result(**row) for row in suite["rows"]] for name, suite in results.items()}
-    listed = (own for name, own in rows.items() if name != "families")  # Its plot has every row.
-    missed = [row for own in listed for row in own if row.verdict == "MISSED"]
-    texts = {"hardware": _hardware(results), "missed": _table(missed) if missed else "None."}
+    texts = {"hardware": _hardware(results)}
+    shown: list[Result] = []
     for name, wanted in TABLES.items():
         picked = [r for suite, key in wanted for r in rows.get(suite, []) if re.search(key, r.name)]
-        shown = [row for row in picked if row not in missed]
-        texts[name] = _table(shown) if shown else ""
+        if name == "time":  # The last table takes every miss that no other shows.
+            missed = (r for own in rows.values() for r in own if r.verdict == "MISSED")
+            picked += [row for row in missed if row not in shown + picked]
+        texts[name], shown = _table(picked) if picked else "", shown + picked
     for name, draw in plots.BY_SUITE.items():
         texts[name] = ""
         if name in rows:

@@ -21,12 +21,11 @@ from tqdm import tqdm
 
 SUITES = [
     "recomputed",
-    "append",
+    "instructions",
     "attention",
     "prefill",
     "families",
     "latent",
-    "chunk",
     "model",
     "hybrid",
     "pool",

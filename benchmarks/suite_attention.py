@@ -34,7 +34,8 @@ from kvcache import Pool
 _LENGTHS = sized((K, 8 * K, 32 * K, 128 * K), (32, 128))
 _WINDOW = sized(4 * K, 32)
 _MOST_LAYERS = 16
-_TARGETS = {(K, ""): 1.5, (8 * K, ""): 1.5, (32 * K, ""): 1.5, (128 * K, ""): 1.15}
+# The host bounds shorter lengths, so they have no target.
+_TARGETS = {(128 * K, ""): 1.15, (128 * K, "pooled"): 1}
 _TARGETS |= {(128 * K, "8 bits"): 1.4, (128 * K, "4 bits"): 1.8}
 
 
@@ -50,7 +51,7 @@ def _by_length(n: int) -> Iterator[Result]:
     for way, ours in zip(caches, timings, strict=True):
         name = ", ".join(filter(None, ["Attend", size_name(n), way]))
         details = {"tokens": n, "way": way}
-        yield compare(name, ours, peer, _TARGETS.get((n, way), 1), details=details)
+        yield compare(name, ours, peer, _TARGETS.get((n, way)), details=details)
     if n == _LENGTHS[-1]:
         yield against_floor(f"Attend, {size_name(n)}, bandwidth", timings[0], n * TOKEN_BYTES, 0.9)
 
@@ -72,7 +73,7 @@ def _ring() -> Iterator[Result]:
     n_layers, held = layers_that_fit(_WINDOW * TOKEN_BYTES), [_WINDOW + 100]
     rings = stock_caches(n_layers, held, lambda: stock.RotatingKVCache(_WINDOW))
     steps = our_step(our_cache(n_layers, held, window=_WINDOW), n_layers), stock_step(rings)
-    yield compare(f"Attend, full ring of {size_name(_WINDOW)}", *race(steps, n_layers), 1)
+    yield compare(f"Attend, full ring of {size_name(_WINDOW)}", *race(steps, n_layers), None)
 
 
 def run() -> Iterator[Result]:

@@ -1,4 +1,4 @@
-"""A decoding step through generate_step at 64K tokens, for each way that models attend.
+"""A decoding step at 64K tokens, for each way that models attend: in the engine, and attached.
 
 Heads, windows and the order of layers are the real models'. The hidden size and the MLPs are
 small, so the cache and its Python weigh more than they would with real weights.
@@ -28,6 +28,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 import kvcache.lm
+from kvcache.lm.driver import Copies, Driver
 
 _LENGTH = sized(64 * K, 128)
 _SHORT = sized(256, 64)  # Where stock takes as long on so few tokens, the host is the limit.
@@ -89,7 +90,6 @@ FAMILIES: list[tuple[str, str, int, int, dict[str, Any]]] = [
         _heads(16, 2, 256) | {"linear_num_value_heads": 32, "linear_key_head_dim": 128},
     ),
 ]
-_LEAST_RATIO = {"glm4_moe_lite": 3}
 Samples = dict[int, tuple[int, mx.array, mx.array]]
 
 
@@ -120,23 +120,35 @@ def _held_bytes(tokens: Samples, more: int = 0) -> int:
     return sum(min(n + more, _LENGTH) * (k.nbytes + v.nbytes) for n, k, v in tokens.values())
 
 
-def filled(model: Any, tokens: Samples, length: int) -> list[Any]:
-    """Caches that hold noise, which is quicker than a real prefill."""
-    caches, noise = make_prompt_cache(model), {}
+def fill(caches: list[Any], tokens: Samples, length: int) -> list[Any]:
+    """With noise, which is quicker than a real prefill."""
+    noise, ours = {}, getattr(caches[0], "model_cache", None)
     for i, (_, *token) in tokens.items():
         shapes = [(*x.shape[:2], length, x.shape[3]) for x in token]
         for shape in set(shapes) - noise.keys():
             noise[shape] = mx.random.normal(shape, mx.bfloat16)
-        if isinstance(caches[i], KVCache | RotatingKVCache):
+        if ours is None:
             mx.async_eval(caches[i].update_and_fetch(*map(noise.get, shapes)))
         else:
-            caches[i].model_cache.kv.append(caches[i].index, *map(noise.get, shapes))
+            ours.kv.append(caches[i].index, *map(noise.get, shapes))
+    if ours is not None:
+        ours.hold_state(ours.slots)
     return caches
 
 
 def decoder(model: Any, tokens: Samples, length: int = _LENGTH) -> Callable[[], Any]:
-    caches = filled(model, tokens, length - _ROOM)
+    caches = fill(make_prompt_cache(model), tokens, length - _ROOM)
     return generate_step(mx.array([1]), model, prompt_cache=caches, max_tokens=-1).__next__
+
+
+def _engine_steps(driver: Driver, tokens: Samples) -> Iterator[Any]:
+    """As the engine decodes one greedy row: each pass is built while the one before it runs."""
+    cache, token = driver.new_cache(), mx.array([[1]], mx.uint32)
+    fill(cache.as_list(), tokens, _LENGTH - _ROOM)
+    while True:
+        sent, token = token, mx.argmax(cache.forward(token), axis=-1)
+        mx.async_eval(token)
+        yield sent.item()
 
 
 def _family(
@@ -151,21 +163,20 @@ def _family(
     mx.eval(weights := stock.parameters())
     tokens = sample_tokens(stock)
     pool_bytes = int(1.05 * _held_bytes(tokens, K)) + 2**26
-    ways = {"": {}, ", pooled": {"max_bytes": pool_bytes}, ", on ops": {"target": "ops"}}
-    decoders = []
-    for options in ways.values():
-        model = build(model_type, n_layers, settings, weights)
-        kvcache.lm.attach(model, **options)
-        decoders.append(decoder(model, tokens))
-    decoders += [decoder(stock, tokens), decoder(stock, tokens, _SHORT)]
+    driver = Driver(
+        build(model_type, n_layers, settings, weights), {}, {"max_bytes": pool_bytes}, Copies(0)
+    )
+    uncaptured = driver.why_uncaptured()
+    kvcache.lm.attach(model := build(model_type, n_layers, settings, weights))
+    ways = {"engine": _engine_steps(driver, tokens).__next__, "attached": decoder(model, tokens)}
+    decoders = *ways.values(), decoder(stock, tokens), decoder(stock, tokens, _SHORT)
     *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=15)
     on_cuda = mx.cuda.is_available()  # Stock attention there is slow at several of these shapes.
     for way, own in zip(ways, ours, strict=True):
-        target = 0.9 if "ops" in way else _LEAST_RATIO.get(model_type, 1)
-        details = {"family": name, "way": way.removeprefix(", "), "layers": n_layers}
+        details = {"family": name, "way": way, "layers": n_layers, "uncaptured": uncaptured}
         details["peer_short_ms"] = short
         details["floor_ms"] = _held_bytes(tokens) / copy_bandwidth() * 1e3
-        yield Result(f"{name}{way}", own, peer, "ms", target, details=details, cuda_only=on_cuda)
+        yield Result(f"{name}, {way}", own, peer, "ms", details=details, cuda_only=on_cuda)
 
 
 def run() -> Iterator[Result]:

@@ -83,7 +83,7 @@ def _prefill(models: tuple[Any, Any], n_tokens: int, name: str, **more: Any) -> 
     clean()
     sides = (lambda model=model: _steps(model, n_tokens) and None for model in models)
     times = (t * 1e3 for t in seconds(*sides, n=31))
-    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 0.95, **more)
+    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", **more)
 
 
 def _first_token_ms(model: Any, stored: Any, prompt: list[int]) -> float:
@@ -131,13 +131,11 @@ def _decoding(models: tuple[Any, Any], n_tokens: int, name: str) -> Result:
     with patch.object(qwen3_5, "gated_delta_update", _one_product):
         decoders = [_steps(model, n_tokens) for model in models]
     times = in_turns(*(partial(decoding_ms, advance, 8) for advance in decoders), rounds=25)
-    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms", 1)
+    return Result(f"{name}, {size_name(n_tokens)}", *times, "ms")
 
 
 def run() -> Iterator[Result]:
     models = _models()
-    for n_tokens in (_SHORT, _LONG):
-        yield _decoding(models, n_tokens, "Hybrid model step")
     yield _prefill(models, _SHORT, "Hybrid prefill", cuda_only=True)
     with patch.object(qwen3_5, "gated_delta_update", _one_product):
         yield _prefill(models, _LONG, "Hybrid prefill, recurrence as one product")

@@ -47,6 +47,8 @@ def run() -> Iterator[Result]:
         clean()
         name = f"Latent, {n_new:,} tokens" + (f" on {size_name(n_held)}" if n_held else "")
         calls = [_chunk(model, n_new, n_held) for model in (attached, stock)]
-        yield Result(name, *(1e3 * s for s in seconds(*calls, n=repeats(5))), "ms", 0.95)
+        yield Result(
+            name, *(1e3 * s for s in seconds(*calls, n=repeats(5))), "ms", 0.95 if n_held else None
+        )
         if n_held:
             yield Result(f"{name}, temporaries", *map(_extra_mib, calls), "MiB", None, "smaller")

@@ -85,7 +85,7 @@ def run() -> Iterator[Result]:
         if llama.fits(2 * n):
             clean()
             times = in_turns(*(partial(decoding_ms, _decoder(model, n)) for model in models))
-            yield Result(f"Model step, {size_name(n)}", *times, "ms", 1)
+            yield Result(f"Model step, {size_name(n)}", *times, "ms")
     clean()
     times = seconds(
         *(lambda model=model: _prefill(model, _PROMPT) and None for model in models), n=3

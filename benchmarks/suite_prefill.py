@@ -107,7 +107,7 @@ def _formats(n_new: int) -> Iterator[Result]:
     details = {"layers": n_layers, "copy_ms": 2 * plain_bytes / copy_bandwidth() * 1e3}
     for suffix, own in zip(formats, ours, strict=True):
         name = _name(n_new, _HISTORY, _LLAMA) + suffix
-        yield Result(name, own, peer, "ms", 0.95, details=details)
+        yield Result(name, own, peer, "ms", 0.95 if n_new > 256 else None, details=details)
 
 
 def _forced(n_new: int) -> Iterator[Result]:

@@ -215,4 +215,7 @@ def run() -> Iterator[Result]:
             sides = ("kvcache", "grid", "mlx-lm")
             ours, grid, peer = (n_unchanged - reused[model, side, multiple] for side in sides)
             fewer = "fewer unchanged tokens than a grid of 2,048"
-            yield Result(f"{name}, against a grid", ours, grid, "tok", 2, fewer, {"mlx-lm": peer})
+            target = 2 if multiple >= 1 else None  # Less cannot hold the conversations' own rows.
+            yield Result(
+                f"{name}, against a grid", ours, grid, "tok", target, fewer, {"mlx-lm": peer}
+            )

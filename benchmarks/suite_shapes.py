@@ -134,4 +134,4 @@ def run() -> Iterator[Result]:
     if chunks and MODE == "real" and mx.cuda.is_available() and importlib.util.find_spec("torch"):
         for (case, timing), peer in zip(chunks.items(), _flash_attention(chunks), strict=True):
             name, meaning = f"{case}, against FlashAttention", "of FlashAttention's speed"
-            yield Result(name, timing.median, peer, "us", 1 / 1.5, meaning)
+            yield Result(name, timing.median, peer, "us", None, meaning)

@@ -22,7 +22,7 @@ class Planner:
         self._store, self._seq_lens, self.capacity = store, seq_lens, capacity
         self._signatures = Signatures(store.layout, len(seq_lens.offsets))
         self._implied: Step | None = None
-        self._has_room = False
+        self._padded = self._has_room = False
         """Whether that step may write. One that was made for reading may not."""
 
     def forget(self) -> None:
@@ -117,6 +117,17 @@ class Planner:
         if seq_lens.interrupted is not None or seq_lens.prepared is not None:
             seq_lens.require_whole("go on")
         queries, keys, values = arrays if how else (None, *arrays)
+        # The usual case: the next layer of a step. That step checks the arrays.
+        step, held = self._implied, seq_lens.layers[layer].held
+        usual = (
+            step
+            and self._has_room
+            and not self._padded
+            and lengths is None
+            and held == step.offsets
+        )
+        if step and usual and layer not in seq_lens.ahead and _n_tokens(keys) == step.n_tokens:
+            return step
         if how and queries is None:
             check_array("queries", queries, (), layer)
         if how and keys is not None and layer in seq_lens.ahead:
@@ -128,20 +139,22 @@ class Planner:
         given = queries, keys, values, how.get("sinks")
         scoring = how.get("scale"), how.get("softcap"), how.get("latent", False)
         n_tokens = self._signatures.of(layer, given, *scoring).n_tokens
-        held = seq_lens.layers[layer].held
         counts = checked_lengths(n_tokens if lengths is None else lengths, len(held), n_tokens)
         starts = held if keys is not None else _starts_of_stored(layer, held, counts)
-        step = self._implied
         same = step and (step.offsets, step.lengths, step.n_tokens) == (starts, counts, n_tokens)
         if step and same and (keys is None or self._has_room):
             return step
-        self._implied, self._has_room = None, keys is not None
+        self._implied, self._has_room, self._padded = None, keys is not None, lengths is not None
         step = self._step(starts, counts, n_tokens)
         if keys is not None and any(counts):
             self._allocate(starts, counts)
             seq_lens.prepared, seq_lens.interrupted = object(), None  # Until a layer has it.
         self._implied = step
         return step
+
+
+def _n_tokens(keys: Any) -> int | None:
+    return keys.shape[2] if isinstance(keys, mx.array) and keys.ndim == 4 else None
 
 
 def _starts_of_stored(
