@@ -6,7 +6,7 @@ import pytest
 from support import SMALL, feed, held, new_cache, numbered
 
 from kvcache import KVCache, Pool
-from kvcache.spec.arguments import byte_size
+from kvcache.spec.sizes import memory_size
 
 X = numbered([1, 2])
 
@@ -113,7 +113,7 @@ def test_an_unknown_target_in_the_environment(monkeypatch):
     ],
 )
 def test_sizes(text, n_bytes):
-    assert byte_size("size", text) == n_bytes
+    assert memory_size("size", text) == n_bytes
 
 
 @pytest.mark.parametrize("size", ["", "GB", "16 bananas", "-1GB", "1,5GB", 0, 100, "900 TB"])
