@@ -36,6 +36,8 @@ def save_tiny_model(folder: Path, name: str = "gemma3_text", seed: int = 0, **ch
     """Its words are w0 to w95, and it never stops by itself."""
     folder.mkdir(exist_ok=True)
     changes = {"max_position_embeddings": 100_000} | changes
+    if kinds := tiny_models.config(name, **changes).get("layer_types"):
+        changes["layer_types"] = kinds[: changes.get("num_hidden_layers")]
     weights = dict(tree_flatten(tiny_models.build(name, seed, **changes).parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     (folder / "config.json").write_text(json.dumps(tiny_models.config(name, **changes)))
@@ -94,13 +96,13 @@ class Client:
         body = {"messages": messages, "max_tokens": max_tokens} | more
         return finish(self.send(body, "/v1/chat/completions"))
 
-    def start_chat(self, protocol: str, text: str, max_tokens: int, **more: Any) -> Any:
+    def start_chat(self, protocol: str, text: str, n_tokens: int, **more: Any) -> Any:
         """One message of a user's, in any of PATHS."""
         history, limit = [{"role": "user", "content": text}], "max_tokens"
         body: dict[str, Any] = {"messages": history, "stream_options": {"include_usage": True}}
         if protocol == "responses":
             body, limit = {"input": history}, "max_output_tokens"
-        return self.send(body | {limit: max_tokens} | more, PATHS[protocol])
+        return self.send(body | {limit: n_tokens} | more, PATHS[protocol])
 
     def get(self, path: str) -> tuple[int, str]:
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=60)) as link:

@@ -1,4 +1,4 @@
-"""Seeded requests from many clients, with drops, bad bodies, switches and a tight pool.
+"""Seeded requests from many clients in all protocols: drops, bad bodies, switches, a tight pool.
 
 Every reply is compared with the uncached model, and the server's memory with that after the first
 waves. The seed fixes the requests; how they interleave is up to the machine.
@@ -15,7 +15,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from local_server import Client, Reply, Uncached, finish, save_tiny_model, server_process
+from local_server import (
+    PATHS,
+    Client,
+    Reply,
+    Uncached,
+    finish,
+    save_tiny_model,
+    server_process,
+    text_of,
+)
 from tqdm import tqdm
 
 MODELS = ("llama", "gemma3_text", "qwen3_5")
@@ -26,13 +35,14 @@ LOAD_BYTES = 150_000  # mlx-lm's load_model() alone leaves about 120 KB behind, 
 # glibc keeps what the largest prompt took in each of many heaps, which looks like a slow leak.
 ONE_HEAP = {"MALLOC_ARENA_MAX": "1"}
 BAD: list[dict[str, Any]] = [
-    {"prompt": ["w3", "w4"]},
-    {"prompt": ""},
-    {"prompt": "w3 " * 20_000},
-    {"max_tokens": -1},
+    dict.fromkeys(["prompt", "messages", "input"], ("w3", 4)),
+    dict.fromkeys(["prompt", "messages", "input"], ()),
+    dict.fromkeys(["prompt", "input"], "w3 " * 20_000)
+    | {"messages": [{"role": "user", "content": "w3 " * 20_000}]},
+    dict.fromkeys(["max_tokens", "max_output_tokens"], -1),
     {"logit_bias": {"5000": 1}},
     {"temperature": "hot"},
-    {"stop": [None]},
+    {"stop": [None], "stop_sequences": [None], "previous_response_id": "a"},
     {"cache_salt": 3},
     {"model": "/no/such/model"},
 ]
@@ -47,6 +57,7 @@ class Agent:
         self.random = random.Random(f"{seed} {number}")
         self.system = random.Random(f"{seed} {number % 3}").choices(range(96), k=40)
         self.salt = [None, "a", "b", None][number % 4]
+        self.protocol = [*PATHS, "text"][(number + number // 4) % 4]
         self.histories = {name: list(self.system) for name in folders}
         self.counts: Counter[str] = Counter()
         self.answers: list[Answer] = []
@@ -61,30 +72,33 @@ class Agent:
         history += self.random.choices(range(96), k=between(1, 12))
         prompt, n_tokens, kind = list(history), self.random.choice([1, 3, 6, 12, 24]), chance()
         more: dict[str, Any] = {"model": str(self.folders[name]), "cache_salt": self.salt}
-        more |= {"stream": chance() < 0.4, "logprobs": chance() < 0.7}
+        scored = self.protocol in ("text", "chat")
+        more |= {"stream": chance() < 0.4, "logprobs": scored and chance() < 0.7}
         if kind < 0.05:
             self.counts["bad"] += 1
-            body = {"prompt": "w3"} | more | (bad := self.random.choice(BAD))
-            if not 400 <= (status := finish(self.client.send(body)).status) < 500:
-                self.faults.append(f"{status} for {bad!r:.60}")
+            bad = self.random.choice(BAD)
+            reply = finish(self.start([3], 1, more | bad | {"stream": False}))
+            if not 400 <= reply.status < 500:
+                self.faults.append(f"{reply.status} for {bad!r:.60} over {self.protocol}")
         elif kind < 0.13:
             self.counts["dropped"] += 1
-            connection = self.client.start(prompt, 32_000, **more)
+            connection = self.start(prompt, 32_000, more)
             time.sleep(chance() * 0.2)
             connection.close()
         else:
-            self.counts["answered"] += 1
-            greedy = kind < 0.9
-            if not greedy:
-                more |= {
-                    "temperature": 1.0,
-                    "seed": between(0, 99),
-                    "stream": False,
-                    "logprobs": True,
-                }
-            reply = self.client.ask(prompt, n_tokens, **more)
-            self.answers.append((name, prompt, reply, n_tokens, greedy))
-            history += reply.tokens
+            self.counts[f"answered over {self.protocol}"] += 1
+            if not (greedy := kind < 0.9 or not scored):
+                more |= {"temperature": 1.0, "seed": between(0, 99), "logprobs": True}
+            reply = finish(self.start(prompt, n_tokens, more))
+            rendered = prompt if self.protocol == "text" else [1, *prompt, 1]
+            self.answers.append((name, rendered, reply, n_tokens, greedy))
+            history += rendered[len(prompt) + 1 :] + reply.tokens
+
+    def start(self, prompt: list[int], n_tokens: int, more: dict[str, Any]) -> Any:
+        if self.protocol == "text":
+            body = {"prompt": text_of(prompt), "max_tokens": n_tokens} | more
+            return self.client.send(body | {"stream_options": {"include_usage": True}})
+        return self.client.start_chat(self.protocol, text_of(prompt), n_tokens, **more)
 
     def wave(self, n_requests: int, progress: tqdm) -> None:
         for i in range(n_requests):

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from .events import Event, Generated
 
-_SECONDS_PER_STREAM = 0.008
+_SECONDS_PER_STREAM = 0.012
 _LONGEST_ROUND = 0.25
 
 

@@ -187,10 +187,14 @@ def _check_size(query: Query, capacity: int | None) -> None:
         raise too_long(problem, "--capacity" if capacity else None)
 
 
-def _n_characters(value: Any) -> int:
+def _n_characters(values: list[Any]) -> int:
     """Of all that a template may write out. Images are not among it."""
-    if isinstance(value, dict):
-        value = [item for item in value.items() if item[0] not in ("image", "image_url")]
-    if isinstance(value, list | tuple):
-        return sum(map(_n_characters, value))
-    return len(value) if isinstance(value, str) else 1
+    size = 0
+    for value in values:  # The list grows as it is read.
+        if type(value) is dict:
+            values += value
+            values += [item for key, item in value.items() if key not in ("image", "image_url")]
+        elif type(value) is list:
+            values += value
+        size += len(value) if type(value) is str else 1
+    return size

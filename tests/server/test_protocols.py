@@ -155,6 +155,15 @@ def test_the_responses_route_takes_reasoning_back_from_any_of_its_fields(saying)
         assert "<think>\nHmm é\n" in prompt_of(client, history, PATHS["responses"])
 
 
+def test_a_result_of_no_call_is_shown_and_ends_no_tool_loop(saying):
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hmm"}]}
+    call = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
+    done = {"type": "function_call_output", "call_id": "a", "output": "Done."}
+    notice = {"type": "function_call_output", "name": "goal", "output": "N1"}
+    prompt = prompt_of(saying("glm"), [notice, thought, call, done, notice], PATHS["responses"])
+    assert prompt.count("goal:\n\nN1") == 2 and "Hmm" in prompt
+
+
 def test_namespaced_and_custom_tools_come_and_go_under_their_own_names(saying):
     client = saying(
         "qwen", Speech("", "", [("goals__put", WRITTEN[1]), ("patch", {"input": "1\n"})])

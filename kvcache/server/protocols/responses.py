@@ -112,12 +112,19 @@ class CallItem(Shape):
 
 class ResultItem(Shape):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str = "Notice"
     output: ItemContent
 
     def add_to(self, messages: list[ChatMessage]) -> None:
+        """Codex sends its own notices as results of no call, which templates have no place for."""
         parts = [each.part() for each in self.output]
-        messages.append({"role": "tool", "content": parts, "tool_call_id": self.call_id})
+        if self.call_id is not None:
+            messages.append({"role": "tool", "content": parts, "tool_call_id": self.call_id})
+            return
+        if not messages or messages[-1]["role"] != "tool":
+            messages.append({"role": "user", "content": []})
+        messages[-1]["content"] += [text_part(f"{self.name}:"), *parts]
 
 
 def _items(items: Any) -> Any:
