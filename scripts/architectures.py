@@ -1,5 +1,7 @@
 """Print, as Markdown, what kvcache does for each mlx-lm architecture, or for those named.
 
+With --vlm first, they are mlx-vlm's families, and each is tried with images.
+
 A tiny model of each is run on its own cache and on kvcache, past its windows: as one row, as a
 batch of unequal prompts, through a trim, and from a stored prompt. Exits with 1 if kvcache gives
 other logits, or if `plan` expects other layers than attach() finds.
@@ -195,8 +197,13 @@ def table(rows: dict[str, Row]) -> str:
 
 
 def main() -> int:
-    names = sys.argv[1:] or tiny_models.architectures()
-    rows = {name: survey(name) for name in tqdm(names, disable=None)}
+    if sys.argv[1:2] == ["--vlm"]:
+        import vlm_architectures as vlm  # Here, so that the rest runs without mlx-vlm.
+
+        names, row_of = sys.argv[2:] or [*vlm.tiny_vlms.FAMILIES], vlm.survey
+    else:
+        names, row_of = sys.argv[1:] or tiny_models.architectures(), survey
+    rows = {name: row_of(name) for name in tqdm(names, disable=None)}
     print(table(rows))
     return int(any(WRONG in row for row in rows.values()))
 

@@ -21,9 +21,8 @@ from ..spec.arguments import flag, integer
 from ..spec.layout import PerLayer, PerLayerOrNone
 from ..spec.recurrence import PROMPT_MARGIN
 from ..spec.retention import LEAST_SLACK
-from . import callers, prompt_ends, stock_rows
+from . import callers, hosts, prompt_ends, stock_rows
 from .hooks import attachment_of, hook, unhook
-from .host import MLX_LM
 from .layers import model_caches_in
 from .report import Report
 
@@ -37,11 +36,16 @@ def attachments() -> list["Attachment"]:
 
 class Attachment(Runner):
     stock_weights: Weights | None
-    """Those that it last ran with on mlx-lm's own caches."""
+    """Those that it last ran with on the host's own caches."""
+    remark = ""
+    """For the report, if the model is of no known host."""
 
     def _begin(self, pool: Pool | None) -> None:
         super()._begin(pool)
         self.stock_weights, _attachments[id(self)] = None, self
+
+    def set_whole(self, model: Any) -> None:
+        """Say what attach() was given, of which the model may be only a part."""
 
     @property
     def attached(self) -> bool:
@@ -107,14 +111,14 @@ class Attachment(Runner):
             dropped = matters and callers.drops_logits(caches)
         if args and len(args) + len(kwargs) == 2 and self._ends_a_prompt(cache, n_tokens):
             feed = partial(self._feed, cache, caches, dropped)
-            return prompt_ends.feed_as_a_repeat_will(cache, args[0], tail, feed)
+            return self.host.output(prompt_ends.feed_as_a_repeat_will(cache, args[0], tail, feed))
         return self._pass(cache, dropped, args, kwargs, n_tokens)
 
     def _ends_a_prompt(self, cache: ModelCache, n_tokens: int) -> bool:
         """Whether a hybrid's pass passes the last checkpoint of a prompt of known length."""
         if not (self.setup.recurrence and cache.pooled and cache.n_rows == 1):
             return False
-        end, guessed, _ = cache.prompts[0]
+        end, guessed, *_ = cache.prompts[0]
         return (
             not (guessed or cache.stops) and 0 < end - cache.offsets[0] - n_tokens < PROMPT_MARGIN
         )
@@ -127,7 +131,8 @@ class Attachment(Runner):
         return self.run(cache, n_tokens, plainly, dropped)
 
     def _feed(self, cache: ModelCache, caches: Any, dropped: bool, tokens: mx.array) -> Any:
-        return self._pass(cache, dropped, (tokens,), {"cache": caches}, tokens.shape[1])
+        output = self._pass(cache, dropped, (tokens,), {"cache": caches}, tokens.shape[1])
+        return self.host.logits(output)
 
     def _require_one(self, cache: ModelCache, caches: Any) -> None:
         own = [*leaves(caches)][: self.profile.n_caches]
@@ -170,7 +175,7 @@ def attach(
     pool: Pool | None = None,
     compile: bool = False,
 ) -> Report:
-    """Make mlx-lm's entry points use kvcache for this model, and say how it will run.
+    """Make mlx-lm or mlx-vlm use kvcache for this model, and say how it will run.
 
     Shapes come from the model. The options up to `target` are KVCache's.
 
@@ -186,19 +191,23 @@ def attach(
     options = checked_options(options | {"compile": flag("compile", compile) or None})
     if not hasattr(model, "modules"):
         raise TypeError(
-            f"`model` must be an mlx-lm model, not a {type(model).__name__}. load() returns the "
-            "model first and the tokenizer second."
+            f"`model` must be an mlx-lm or mlx-vlm model, not a {type(model).__name__}. load() "
+            "returns the model first and the tokenizer second."
         )
+    whole, model = model, hosts.language_model_of(model)
     previous = attachment_of(model)
     detach(model)
     Weights.read_again(model)
     try:
-        attachment = Attachment(model, MLX_LM, options)
+        entry, remark = hosts.entry_for(model)
+        attachment = entry.ATTACHMENT(model, entry.HOST, options)
     except BaseException:
         if previous is not None:
             previous.install()
             hook(model, previous)
         raise
+    attachment.remark = remark
+    attachment.set_whole(whole)
     hook(model, attachment)
     return Report.of(attachment)
 
@@ -206,7 +215,7 @@ def attach(
 def detach(model: Any) -> None:
     """Restore the model. Caches made meanwhile keep working, without the fused kernel."""
     if (attachment := attachment_of(model)) is not None:
-        unhook(model, attachment)
+        unhook(hosts.language_model_of(model), attachment)
         attachment.uninstall()
         if attachment.pool is not None:
             attachment.pool.flush()

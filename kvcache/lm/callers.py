@@ -1,35 +1,33 @@
-"""What mlx-lm does not pass on to a model or a cache, read from the frames of its functions.
+"""What a host does not pass on to a model or a cache, read from the frames of its functions.
 
 Programs import those functions by name, so they cannot be wrapped.
 """
 
-import inspect
 import sys
-from collections.abc import Callable
 from operator import attrgetter
-from types import CodeType, FrameType, SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
-from mlx_lm.generate import PromptProcessingBatch, generate_step, speculative_generate_step
-from mlx_lm.models.cache import LRUPromptCache
-
-_SPECULATION = inspect.unwrap(speculative_generate_step)
-
-_INNER = filter(inspect.iscode, _SPECULATION.__code__.co_consts)
-_prefilling: dict[CodeType, str] = {
-    inspect.unwrap(generate_step).__code__: "prompt_cache",
-    PromptProcessingBatch.prompt.__code__: "self.prompt_cache",
-    **{code: "cache" for code in _INNER if code.co_name == "_prefill"},
+_GENERATION = "mlx_lm.generate.generate_step"
+_SPECULATION = "mlx_lm.generate.speculative_generate_step"
+_STORE = "mlx_lm.models.cache.LRUPromptCache"
+_PREFILLING = {
+    _GENERATION: "prompt_cache",
+    "mlx_lm.generate.PromptProcessingBatch.prompt": "self.prompt_cache",
+    f"{_SPECULATION}.<locals>._prefill": "cache",
 }
 """What drops the logits of its passes of several tokens, and where it has its caches."""
 
 
-def _frame_of(*functions: Callable[..., Any] | CodeType, within: int) -> FrameType | None:
+def _name(frame: FrameType) -> str:
+    return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+
+
+def _frame_of(*functions: str, within: int) -> FrameType | None:
     """The nearest frame of these, among so many above the function that asks this module."""
-    codes = [getattr(function, "__code__", function) for function in functions]
     frame = sys._getframe(2).f_back  # noqa: SLF001
     for _ in range(within):
-        if frame is None or any(frame.f_code is code for code in codes):
+        if frame is None or _name(frame) in functions:
             return frame
         frame = frame.f_back
     return None
@@ -47,7 +45,7 @@ def max_kv_size() -> Any:
 
 def prompt_tokens_left() -> int | None:
     """While generate_step() feeds a prompt: this chunk's tokens and all that follow it."""
-    frame = _frame_of(inspect.unwrap(generate_step), within=12)
+    frame = _frame_of(_GENERATION, within=12)
     names = frame.f_locals if frame else {}
     total, done = names.get("total_prompt_tokens"), names.get("prompt_processed_tokens")
     return None if total is None or done is None else total - done
@@ -55,11 +53,11 @@ def prompt_tokens_left() -> int | None:
 
 def drops_logits(caches: Any) -> bool:
     """For a pass of several tokens. A wrong guess costs time or memory, never the answer."""
-    if (frame := _frame_of(*_prefilling, within=8)) is None:
+    if (frame := _frame_of(*_PREFILLING, within=8)) is None:
         return False
     names = SimpleNamespace(**frame.f_locals)
     try:  # A logits processor may be running a model of its own.
-        return attrgetter(_prefilling[frame.f_code])(names) is caches
+        return attrgetter(_PREFILLING[_name(frame)])(names) is caches
     except AttributeError:
         return False
 
@@ -76,9 +74,28 @@ def is_drafting(model: Any) -> bool:
 
 def stock_trim_distance() -> int | None:
     """How far LRUPromptCache wants to trim a cache, if it is asking. On storing, sys.maxsize."""
-    methods = LRUPromptCache.fetch_nearest_cache, LRUPromptCache.insert_cache
+    methods = f"{_STORE}.fetch_nearest_cache", f"{_STORE}.insert_cache"
     if (frame := _frame_of(*methods, within=6)) is None:
         return None
     if (found := frame.f_locals.get("result")) is None:
         return sys.maxsize
     return len(found.longer) - min(len(frame.f_locals["tokens"]) - 1, found.common_prefix)
+
+
+def vlm_trim_distance() -> int | None:
+    """How far mlx-vlm wants to trim the cache in a PromptCacheState, if it is asking."""
+    frame = _frame_of("mlx_vlm.generate.dispatch._prefix_cache_trim_amount", within=4)
+    return None if frame is None else frame.f_locals["n_drop"]
+
+
+def vlm_prompt_part(caches: Any, n_tokens: int) -> tuple[int, int] | None:
+    """While mlx-vlm's generate_step() feeds a prompt: its tokens before this call, and in all."""
+    frame = _frame_of("mlx_vlm.generate.ar.generate_step", within=8)
+    if frame is None or (names := frame.f_locals).get("prompt_cache") is not caches:
+        return None
+    return names.get("processed_tokens", 0), names.get("total_tokens", n_tokens)
+
+
+def vlm_stores_on_disk() -> bool:
+    frame = _frame_of("mlx_vlm.apc.APCManager.store_exact_cache", within=8)
+    return frame is not None and frame.f_locals["self"].disk is not None

@@ -10,6 +10,7 @@ from ..cache import KVCache
 from ..errors import CacheFileError, StepError
 from ..model.cache import ModelCache, StateSlots
 from ..model.layers import LayerCache
+from ..model.shifts import Shifts
 from ..spec.origin import Origin
 
 _loading = threading.local()
@@ -38,7 +39,8 @@ class Saved(dict[str, Any]):
         if index == cache.slots.first:
             cache.require_whole("be saved")
             tensors, slots = cache.kv.to_arrays(), cache.slots
-            more = {"seating": [[*map(len, slots.of_layer)], slots.first, slots.stand_in]}
+            seating = [[*map(len, slots.of_layer)], slots.first, slots.stand_in]
+            more = {"seating": seating, "shifts": cache.shifts}
             saved |= {
                 "description": tensors.pop("description"),
                 "tensors": tensors,
@@ -85,6 +87,8 @@ def _read(state: dict[str, Any]) -> ModelCache:
                 reusable = origin.reusable and not mixed
                 kv.origins[row] = origin._replace(weights=name, reusable=reusable, since=int(since))
             cache.hold_state(StateSlots.of(*more["seating"]))
+            shifts = zip(more.get("shifts", cache.shifts), kv.offsets, strict=True)
+            cache.shifts = tuple(Shifts().then((int(a), int(b)) for a, b in s) for s, _ in shifts)
         except (LookupError, TypeError, ValueError) as error:
             raise CacheFileError(f"Its account of the layers is damaged ({error}).") from None
     return cache

@@ -4,7 +4,7 @@ import copyreg
 import functools
 from typing import Any, NoReturn
 
-from . import callers
+from . import callers, hosts
 
 
 class _AttachedClass(type):
@@ -22,7 +22,7 @@ copyreg.pickle(_AttachedClass, _refuse_pickling)
 
 
 def attachment_of(model: Any) -> Any:
-    return vars(model).get("_kvcache")
+    return vars(hosts.language_model_of(model)).get("_kvcache")
 
 
 def hook(model: Any, attachment: Any) -> None:
@@ -50,6 +50,8 @@ def hook(model: Any, attachment: Any) -> None:
     added = {"_kvcache": attachment, "_kvcache_replaced": vars(model).get("make_cache")}
     if attachment.setup.stores or attachment.own_make_cache is not None:
         added["make_cache"] = attachment.make_cache
+    if getattr(own_class, "supports_rotating_kv_cache", False):  # mlx-vlm would skip make_cache().
+        namespace["supports_rotating_kv_cache"] = not attachment.setup.stores
     vars(model).update(added)
     # Python looks __call__ up on the class, and other models share the original.
     attached_class = _AttachedClass(own_class.__name__, (own_class,), namespace)

@@ -1,15 +1,15 @@
-"""kvcache's layers, with the methods that mlx-lm calls on its own caches.
+"""kvcache's layers, with the methods that mlx-lm and mlx-vlm call on their own caches.
 
-mlx-lm makes each change layer by layer. The first layer to be asked makes it for all of them, and
+They make each change layer by layer. The first layer to be asked makes it for all of them, and
 the others then get the same result.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from operator import sub
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
 import mlx.core as mx
-from mlx_lm.models import cache as stock
 
 from ..cache import LayerView
 from ..errors import RollbackError, StepError
@@ -17,12 +17,12 @@ from ..model.cache import ModelCache
 from ..model.host import leaves
 from ..model.layers import AttentionLayer, LayerCache, RecurrentLayer
 from ..model.recurrent.history import Sizes
-from ..spec.arguments import integer, plain
+from ..spec.arguments import integer, one_each, plain
 from . import callers
 from .files import Saved, loaded
 
 T = TypeVar("T")
-_CHANGES = ("trim", "filter", "extend")
+_CHANGES = ("trim", "filter", "extend", "offset")
 
 
 class _Round(NamedTuple):
@@ -34,7 +34,7 @@ class _Round(NamedTuple):
     result: Any
 
 
-class _Listed(LayerCache):
+class Listed(LayerCache):
     def _once(self, name: str, argument: Hashable, action: Callable[[], T], n_layers: int = 0) -> T:
         cache, changes = self.model_cache, name in _CHANGES
         rounds: list[_Round] = cache.scratch.setdefault("rounds", [])
@@ -95,6 +95,40 @@ class _Listed(LayerCache):
 
         return self._once("trim", n, trim_all)
 
+    def _assigned_offset(self) -> _Round | None:
+        rounds = self.model_cache.scratch.get("rounds", ())
+        return next((r for r in rounds if r.name == "offset" and self.index in r.waiting), None)
+
+    def held(self) -> Sequence[int]:
+        """Until it is assigned its own, a layer shows its old offset: `-= n` must trim once."""
+        found = self._assigned_offset()
+        return super().held() if found is None else found.result
+
+    def _assign_offset(self, offset: Any) -> None:
+        cache, held = self.model_cache, self.held()
+        if cache.current is not None:
+            raise AttributeError("A model cannot change a kvcache layer's `offset` while it runs.")
+        given = one_each("offset", plain(offset), cache.n_rows, "row")
+        wanted = [integer("offset", n, 0) for n in given]
+        if wanted == list(held):
+            return
+
+        def trim_all() -> Sequence[int]:
+            if min(counts := [*map(sub, cache.offsets, wanted)]) < 0:
+                raise ValueError(
+                    f"The cache holds {cache.offsets} tokens, so its `offset` cannot become "
+                    f"{wanted}. A lower one trims. To go forward, feed the tokens, or keep a "
+                    "kvcache.lm.fork() from before the trim."
+                )
+            self._require_way_back(max(counts))
+            cache.trim(counts)
+            return held
+
+        self._once("offset", tuple(wanted), trim_all)
+
+    def _require_way_back(self, n: int) -> None:
+        pass
+
     def prepare(
         self, *, left_padding: Any = None, lengths: Any = None, right_padding: Any = None
     ) -> None:
@@ -128,7 +162,7 @@ def _model_caches(layers: Sequence[Any]) -> list[ModelCache]:
     for layer in layers:
         if not isinstance(layer, LayerCache):
             raise TypeError(
-                f"A batch cannot mix kvcache's layers with mlx-lm's {type(layer).__name__}. Make "
+                f"A batch cannot mix kvcache's layers with a stock {type(layer).__name__}. Make "
                 "every cache in it after attach(), or every one before."
             )
     return [layer.model_cache for layer in layers]
@@ -139,7 +173,7 @@ def model_caches_in(caches: Sequence[Any]) -> list[ModelCache]:
 
 
 class _Copied(mx.array):
-    """A layer's keys or values. On mlx-lm's own caches, writing to them would change the cache."""
+    """A layer's keys or values. On a stock cache, writing to them would change the cache."""
 
     def __setitem__(self, *_: Any) -> NoReturn:
         raise TypeError(
@@ -153,14 +187,19 @@ class _Copied(mx.array):
 def _refuse(name: str) -> Callable[[Any, Any], NoReturn]:
     def setter(layer: Any, value: Any) -> NoReturn:
         raise AttributeError(
-            f"A kvcache layer's `{name}` cannot be assigned. To go back, call trim(), or keep a "
-            "kvcache.lm.fork() of the list and go on from that."
+            f"A kvcache layer's `{name}` cannot be assigned. To go back, call trim() or lower its "
+            "`offset`, or keep a kvcache.lm.fork() of the list and go on from that."
         )
 
     return setter
 
 
-class KVCacheLayer(_Listed, AttentionLayer):
+class KVCacheLayer(Listed, AttentionLayer):
+    offset: Any = vars(AttentionLayer)["offset"].setter(Listed._assign_offset)  # noqa: SLF001
+    # A stock ring's. They cannot be read either, and hasattr() says so.
+    _idx, max_size = property(None, _refuse("_idx")), property(None, _refuse("max_size"))
+    meta_state = property(None, _refuse("meta_state"))
+
     @property
     def view(self) -> LayerView:
         return self.model_cache.shape.views[self.index]
@@ -177,7 +216,7 @@ class KVCacheLayer(_Listed, AttentionLayer):
         return self.view.nbytes
 
     def to_quantized(self, group_size: int = 64, bits: int = 4) -> "KVCacheLayer":
-        """mlx-lm's `kv_bits`. The group size is the format's own, and bits once chosen stay."""
+        """The host's `kv_bits`. The group size is the format's own, and bits once chosen stay."""
         if not self.model_cache.shape.quantized:
             self.model_cache.quantize(bits)
         return self
@@ -190,29 +229,37 @@ class KVCacheLayer(_Listed, AttentionLayer):
         return f"<layer {self.index} of {self.model_cache.kv!r}>"
 
 
-class StateLayer(_Listed, RecurrentLayer, stock.ArraysCache):
+class StateLayer(Listed, RecurrentLayer):
+    """Each host's entry has a subclass, which is one of its ArraysCaches too."""
+
+    stock_class: ClassVar[Any]
+    offset: Any = vars(RecurrentLayer)["offset"].setter(Listed._assign_offset)  # noqa: SLF001
+
     @property
     def nbytes(self) -> int:
         """The first layer counts what all of them keep for a trim."""
         state = self.model_cache.state
         kept = Sizes.of(state).of_histories(state.histories) if self.slots[0] == 0 else 0
-        return super().nbytes + kept
+        return sum(x.nbytes for x in self[:] if x is not None) + kept
 
     def is_trimmable(self) -> bool:
         return not self.model_cache.loose and super().is_trimmable()
 
     def trim(self, n: int) -> int:
+        self._require_way_back(n)
+        return super().trim(n)
+
+    def _require_way_back(self, n: int) -> None:
         cache = self.model_cache
         if cache.loose and n > 0 and (cache.slots.stand_in or n < max(cache.offsets)):
             raise RollbackError(
                 f"The recurrent state cannot go back {n:,} tokens: it was last written outside the "
                 "attached model's own call. Make a new cache, and call the model itself."
             )
-        return super().trim(n)
 
     def prepare(self, **padding: Any) -> None:
         super().prepare(**padding)
-        # A pass that kvcache does not follow needs these, as on mlx-lm's own cache.
+        # A pass that kvcache does not follow needs these, as on a stock cache.
         lengths = padding.get("lengths")
         self.lengths = None if lengths is None else mx.array(lengths)
 
@@ -225,16 +272,16 @@ class StateLayer(_Listed, RecurrentLayer, stock.ArraysCache):
             super().extend(other)
             return
         # One from a file of an older release. The model's next pass takes the batch over again.
-        own = stock.ArraysCache(0)
+        own = self.stock_class(0)
         own.cache = list(self.cache)
         own.extend(other)
-        self.__class__, self.__dict__ = stock.ArraysCache, vars(own)
+        self.__class__, self.__dict__ = self.stock_class, vars(own)
 
     @classmethod
     def merge(cls, layers: Sequence[Any]) -> Any:
         if all(isinstance(layer, StateLayer) for layer in layers):
             return super().merge(layers)
-        return stock.ArraysCache.merge(layers)
+        return cls.stock_class.merge(layers)
 
     @property
     def state(self) -> tuple[list[Any], Any, Any]:
@@ -255,8 +302,10 @@ class StateLayer(_Listed, RecurrentLayer, stock.ArraysCache):
         return f"<recurrent state beside {self.model_cache.kv!r}>"
 
 
-class LayerList(stock.CacheList):
-    """A CacheList with a KVCacheLayer in it. mlx-lm's `kv_bits` passes over the stock one."""
+class LayerList:
+    """For a CacheList with a KVCacheLayer in it. mlx-lm's `kv_bits` passes over the stock one."""
+
+    caches: Sequence[Any]
 
     def _attention(self) -> KVCacheLayer:
         return next(cache for cache in leaves(self.caches) if isinstance(cache, KVCacheLayer))
@@ -270,8 +319,4 @@ class LayerList(stock.CacheList):
         return self
 
     def extract(self, idx: int) -> "LayerList":
-        return LayerList(*(cache.extract(idx) for cache in self.caches))
-
-
-# load_prompt_cache() looks class names up in its own module.
-stock.KVCacheLayer, stock.StateLayer, LayerList.__name__ = KVCacheLayer, StateLayer, "CacheList"
+        return type(self)(*(cache.extract(idx) for cache in self.caches))

@@ -53,6 +53,8 @@ class Report:
             if profile.routed and n_unfused and target != "ops":
                 reasons = [f"{n_unfused} gather first, as the kernel does not take their head size"]
             reasons.append(sample.target_reason)
+        if attachment.remark and path != "fused":
+            reasons = [attachment.remark, *reasons[1:]]
         if (limit := setup.reuse_limit) is not None:
             reasons.append(f"its RoPE changes past {limit:,} tokens, so no longer prompt is reused")
         if "compile" in attachment.options:

@@ -27,7 +27,7 @@ from ..spec.model_config import context_length, text_config
 from ..spec.model_shape import STATE, Kept, ModelShape
 from ..spec.retention import MAX_TOKENS
 from . import private
-from .host import MLX_LM
+from .mlx_lm_host import HOST as MLX_LM
 
 _COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|experts|loops)$")
 _LONG = 4096  # tokens, past the window of a cache whose growth has to be measured

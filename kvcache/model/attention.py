@@ -62,9 +62,10 @@ def routed(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
                 if new and layer in run.quarters:
                     mx.async_eval(out)
                 return out
-        mask = mask.value if isinstance(mask, CausalMask) else mask
+        mask = mask.for_last(queries.shape[2]) if isinstance(mask, CausalMask) else mask
         return stock(queries, fetched(keys), fetched(values), cache, scale, mask, sinks)
 
+    attention.__module__ = stock.__module__  # It tells which host a model is written for.
     return attention
 
 

@@ -19,6 +19,7 @@ from ..spec.retention import Retention, retention_of
 from .recurrent import history
 from .recurrent.history import Sizes, State
 from .recurrent.modules import Arrays, RecurrentModule
+from .shifts import Shifts
 from .weights import Weights, is_reusable
 
 
@@ -44,6 +45,8 @@ class Prompt(NamedTuple):
     """Whether `end` was inferred from the lengths of the calls."""
     fetched: bool = False
     """Whether the row is a stored prompt that has not been continued yet."""
+    padding: int = 0
+    """So many columns of the next calls come before its first token."""
 
 
 class Habits(NamedTuple):
@@ -91,6 +94,7 @@ class ModelCache:
         """The pass that is running."""
         self.slots, self.state, self.habits = StateSlots(), State([], ()), Habits()
         self.prompts = (Prompt(),) * len(kv.offsets)
+        self.shifts = (Shifts(),) * len(kv.offsets)
         self.stops: list[int] | None = None
         """While a padded prompt is fed, the offset at which each row's real tokens end."""
         self.checked: Weights | None = None
@@ -214,7 +218,8 @@ class ModelCache:
 
     def end_prompt(self, row: int, end: int, guessed: bool) -> None:
         self.kv.pool.end_prompt(self.owned(), end, row)
-        self.prompts = (*self.prompts[:row], Prompt(end, guessed), *self.prompts[row + 1 :])
+        prompt = Prompt(end, guessed, padding=self.prompts[row].padding)
+        self.prompts = (*self.prompts[:row], prompt, *self.prompts[row + 1 :])
 
     def hold_state(self, slots: StateSlots, arrays: Arrays | None = None) -> None:
         """Begin to follow recurrent layers, whose state at the present offsets is this."""
@@ -359,7 +364,8 @@ class ModelCache:
             picked = [(cache.state, row, offsets[cache][row]) for cache, row in rows]
             slots, state = self.slots, history.of_rows(picked)
         prompts = tuple(cache.prompts[row] for cache, row in rows)
-        self._hold(kv, slots=slots, state=state, prompts=prompts, checked=None)
+        shifts = tuple(cache.shifts[row] for cache, row in rows)
+        self._hold(kv, slots=slots, state=state, prompts=prompts, shifts=shifts, checked=None)
 
     def moved(self, pool: Any, target: str | None, like: Any) -> KVCache:
         """The KVCache, or if it lies outside a pool, a copy there with the bits of `like`."""
@@ -392,6 +398,10 @@ class ModelCache:
     def expect_padding(self, lengths: Sequence[int] | None) -> None:
         """The next calls feed these many real tokens to each row, then padding. None ends that."""
         self.stops = None if lengths is None else [*map(add, self.offsets, lengths)]
+
+    def expect_left_padding(self, columns: Sequence[int]) -> None:
+        rows = zip(self.prompts, columns, strict=True)
+        self.prompts = tuple(prompt._replace(padding=n) for prompt, n in rows)
 
     def real_lengths(self, n_tokens: int) -> list[int] | None:
         if self.stops is None:

@@ -1,7 +1,7 @@
 """A model's short passes as traces, and the probe that says whether they give its logits."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -27,8 +27,11 @@ class _TracedPass:
     """
 
     routed, wary, drops_logits, quarters, offsets = True, False, False, frozenset[int](), None
+    spans, narrows = None, False
 
-    def __init__(self, like: ModelCache, step: Step, arrays: Arrays) -> None:
+    def __init__(
+        self, like: ModelCache, step: Step, arrays: Arrays, shifts: mx.array | None
+    ) -> None:
         self.current, self.step, self.arrays, self.updates = self, step, arrays, dict[int, Any]()
         self.retentions, self.habits, self.special = (
             like.shape.retentions,
@@ -36,7 +39,8 @@ class _TracedPass:
             like.habits.shared_layers,
         )
         self.slots, self.n_layers, self.runner = like.slots, like.n_layers, like.runner
-        self.offset = step.positions if like.batched else step.positions[0]
+        positions = step.positions if shifts is None else step.positions + shifts
+        self.offset = positions if like.batched else positions[0]
 
     @cached_property
     def offset_after(self) -> mx.array:
@@ -50,6 +54,7 @@ class CapturedModel:
     def __init__(self, forward: Forward, modules: Sequence[RecurrentModule]) -> None:
         self._like: list[ModelCache] = []
         self._captured = capture(partial(_traced, forward, modules, self._like))
+        self._only_one_token = False
 
     @property
     def n_traces(self) -> int:
@@ -63,11 +68,20 @@ class CapturedModel:
         plainly: Callable[[], Any],
     ) -> mx.array:
         """Inside Pass.run()."""
+        if self._only_one_token and tokens.shape[1] > 1:
+            return plainly()
         cache, step = run.cache, run.prepare(tokens.shape[1])
         try:
             self._like[:] = [cache]
-            arrays = recurrent.arrays if recurrent else []
-            found = self._captured.try_replay(step, tokens, arrays, cache.batched)
+            arrays, shifts = (
+                recurrent.arrays if recurrent else [],
+                run.shifts and _array(run.shifts),
+            )
+            found = self._captured.try_replay(step, tokens, arrays, shifts, cache.batched)
+        except ValueError as error:  # Some models read their offset only for several tokens.
+            if tokens.shape[1] == 1 or "during function transformations" not in str(error):
+                raise
+            found, self._only_one_token = None, True
         finally:
             self._like.clear()
             running.current = recurrent
@@ -82,6 +96,12 @@ class CapturedModel:
         return self._captured.reason
 
 
+@lru_cache(maxsize=8)
+def _array(shifts: tuple[int, ...]) -> mx.array:
+    """They seldom change, and on CUDA an array from the host costs more than a step's launches."""
+    return mx.array(shifts)
+
+
 def _traced(
     forward: Forward,
     modules: Sequence[RecurrentModule],
@@ -89,10 +109,11 @@ def _traced(
     step: Step,
     tokens: mx.array,
     arrays: Arrays,
+    shifts: mx.array | None,
     batched: bool,
 ) -> list[Any]:
     recurrent = RecurrentPass(modules, State(arrays, ()), (), step.n_tokens, None, (), 0)
-    run = _TracedPass(like[0], step, recurrent.arrays)
+    run = _TracedPass(like[0], step, recurrent.arrays, shifts)
     try:
         recurrent.wary, running.current = False, recurrent
         return [forward(tokens, run), recurrent.arrays, recurrent.given]
@@ -107,11 +128,12 @@ def objection(
     captured: CapturedModel,
 ) -> str:
     """Why the model's passes must run plainly, or "". Each second pass here is a replay."""
-    before = [(part, dict(part), dict(vars(part))) for part in model.modules()]
+    before: list[Any] = []
     try:
         long, short = new_cache(), new_cache()
+        feed(short, [[6]], None)  # A module may keep what it works out from its weights.
+        before = [(part, dict(part), dict(vars(part))) for part in model.modules()]
         feed(long, [[1, 2, 3, 4, 5]], None)
-        feed(short, [[6]], None)
         got, wanted = [], []
         for cache in long, ModelCache.join([long, short]):
             plain, traced = cache.fork(), cache.fork()

@@ -16,10 +16,18 @@ from ..step.step import Step
 from .cache import ModelCache
 from .recurrent.modules import Arrays, RecurrentModule, running
 from .recurrent.passes import RecurrentPass
+from .shifts import Shifts
 
 
 class Pass:
     """What the layers of a model cache share while the model runs."""
+
+    shifts: tuple[int, ...] | None = None
+    """What each row's offset lacks to be its position, unless that is 0 for all."""
+    spans: Sequence[tuple[int, int]] | None = None
+    """With images: the ranges of its tokens that the cache's masks let see all of themselves."""
+    narrows = False
+    """Whether the layers that share keys may have fewer queries than the pass has tokens."""
 
     def __init__(self, cache: ModelCache, routed: bool, n_tokens: int) -> None:
         """With `routed`, the model's attention comes to attention.py."""
@@ -29,7 +37,9 @@ class Pass:
         self.cache, self.routed, self.n_tokens = cache, routed, n_tokens
         self.retentions, self.habits = cache.shape.retentions, cache.habits
         self.offsets: Any = tuple(cache.offsets)
-        self.offset = cache.as_offset(self.offsets)
+        self.positions = self._shifted() if any(cache.shifts) else self.offsets
+        self.offset = cache.as_offset(self.positions)
+        """As RoPE takes it."""
         self.step: Any = None
         """Prepared by the first layer, which alone knows how many tokens the model really has."""
         self.updates: dict[int, Any] = {}
@@ -46,9 +56,25 @@ class Pass:
         early = cache.shape.rollback or not cache.slots.of_layer
         self.quarters = cache.shape.quarters if early else frozenset()
 
+    def _shifted(self) -> tuple[int, ...]:
+        cache = self.cache  # What a trim has cut off must go before the rows grow past it.
+        cache.shifts = tuple(map(Shifts.until, cache.shifts, self.offsets))
+        shifts = tuple(map(Shifts.at, cache.shifts, self.offsets))
+        self.shifts = shifts if any(shifts) else None
+        return tuple(map(add, self.offsets, shifts))
+
+    def unshift(self) -> None:
+        """For a call that brings its own positions. The layers' `offset` then counts tokens."""
+        self.shifts, self.positions = None, self.offsets
+        self.offset = self.cache.as_offset(self.offsets)
+
+    def take_images(self, routed: bool, spans: Sequence[tuple[int, int]] = ()) -> None:
+        """Before the model runs. Without `routed` it gets arrays for its masks and keys."""
+        self.routed, self.spans = self.routed and routed and not spans, spans
+
     @cached_property
     def offset_after(self) -> int | mx.array:
-        return self.cache.as_offset(tuple(map(add, self.offsets, self.step.lengths)))
+        return self.cache.as_offset(tuple(map(add, self.positions, self.step.lengths)))
 
     def prepare(self, n_tokens: int) -> Step:
         self.step = self.cache.kv.prepare(self.cache.real_lengths(n_tokens) or n_tokens, n_tokens)

@@ -7,6 +7,10 @@ from typing import Any
 import mlx.core as mx
 
 
+def _as_it_is(value: Any, *_: Any) -> Any:
+    return value
+
+
 @dataclass(frozen=True)
 class Host:
     models: str
@@ -24,6 +28,16 @@ class Host:
     state_layer: Any
     layer_list: Any
     """kvcache's, with the methods that the library calls on its own."""
+    logits: Callable[[Any], mx.array] = _as_it_is
+    """From what a model returns."""
+    output: Callable[[mx.array], Any] = _as_it_is
+    """The reverse."""
+    for_text: Callable[[Any, mx.array, Any], dict[str, Any]] = lambda model, tokens, caches: {}
+    """What a model needs besides its tokens and caches, for a call with no image."""
+    objection: Callable[[Any], str] = lambda runner: ""
+    """Why a Runner's model must keep its own caches, as far as plain tokens would not show."""
+    probe_more: Callable[[Any, Any], Any] = _as_it_is
+    """Takes the Profile that plain tokens gave and the Runner, and may correct it."""
 
 
 def leaves(caches: Sequence[Any]) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """The objects that a model gets in place of its own caches, one for each layer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -70,13 +71,19 @@ class LayerCache:
     def __init__(self, model_cache: ModelCache, index: int) -> None:
         self.model_cache, self.index = model_cache, index
 
+    def held(self) -> Sequence[int]:
+        """Each row's tokens, between passes."""
+        cache = self.model_cache
+        attends = isinstance(self, AttentionLayer)
+        return cache.shape.views[self.index].offsets if attends else cache.offsets
+
 
 class AttentionLayer(LayerCache):
     @property
     def offset(self) -> int | mx.array:
         cache = self.model_cache
         if (run := cache.current) is None:
-            return cache.as_offset(cache.shape.views[self.index].offsets)
+            return cache.as_offset(self.held())
         return run.offset_after if self.index in run.updates else run.offset
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
@@ -95,9 +102,8 @@ class AttentionLayer(LayerCache):
             run.updates[index] = update if shared else None
             # A long call overwrites part of a ring before the next layer could attend to it.
             ring = shared and run.retentions[index].bounded
-            if run.goes_unused(index, n_tokens) or (
-                ring and (n_tokens > LEAST_SLACK or run.drops_logits)
-            ):
+            overwritten = ring and (n_tokens > LEAST_SLACK or run.drops_logits)
+            if run.goes_unused(index, n_tokens) or overwritten or (shared and run.narrows):
                 return update.fetch()
         return (update, stand_in) if run.routed else update.fetch()
 
@@ -139,6 +145,11 @@ class AttentionLayer(LayerCache):
             if cache.runner is not None:
                 cache.runner.check_window(index, window_size)
         mask = CausalMask(retention, offsets, N, window_size, return_array, cache.habits.mask_rank)
+        if run is not None and run.spans is not None:
+            # A model that is about to edit its mask may skip that for anything but an array.
+            run.routed = run.routed and not return_array
+            if run.spans:
+                return mask.opened(run.spans)
         return mask if run is not None and run.routed else mask.value
 
     def size(self) -> int:
@@ -189,7 +200,7 @@ class RecurrentLayer(LayerCache):
     @property
     def offset(self) -> int | mx.array:
         cache = self.model_cache
-        return cache.as_offset(cache.offsets) if cache.current is None else cache.current.offset
+        return cache.as_offset(self.held()) if cache.current is None else cache.current.offset
 
 
 class _Slots(list[Any]):
@@ -199,7 +210,10 @@ class _Slots(list[Any]):
 
     def __setitem__(self, slot: Any, value: Any) -> None:
         super().__setitem__(slot, value)
-        self.layer.cache = list(self)
+        if isinstance(slot, int):
+            self.layer[slot] = value
+        else:
+            self.layer.cache = list(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return list, (list(self),)

@@ -67,6 +67,20 @@ class CausalMask:
             return "causal"
         return self.between(0, n_keys)
 
+    def for_last(self, n_queries: int) -> mx.array | str | None:
+        """Layers that store nothing may run on only the tokens whose logits are wanted."""
+        narrower = n_queries < self.n_tokens and isinstance(self.value, mx.array)
+        return self.value[..., -n_queries:, :] if narrower else self.value  # type: ignore[index]
+
+    def opened(self, spans: Sequence[tuple[int, int]]) -> mx.array:
+        """With each of these ranges of the new tokens seeing all of itself."""
+        n_held = max(_starts(self.retention, self.offsets))
+        seen, at = mx.arange(-n_held, self.n_tokens), mx.arange(self.n_tokens)[:, None]
+        mask = self.between(0, n_held + self.n_tokens)
+        for start, stop in spans:
+            mask = mask | ((start <= at) & (at < stop) & (start <= seen) & (seen < stop))  # type: ignore[operator]
+        return mask  # type: ignore[return-value]
+
     @cached_property
     def _only_causal(self) -> bool:
         starts = _starts(self.retention, self.offsets)

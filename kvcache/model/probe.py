@@ -7,7 +7,7 @@ arithmetic. A way of running it is accepted only if the logits come out the same
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -21,6 +21,18 @@ from .overrides.dry_run import DryRun
 
 _CALLS = ([1, 2], [3, 4], [5])
 N_TOKENS = sum(map(len, _CALLS))
+
+
+class ImageHabits(NamedTuple):
+    """How a model attends in a pass with an image."""
+
+    routed: bool = True
+    see_ahead: bool = False
+    """Whether an image's tokens see each other, so that no pass may end among them."""
+    masked_by_cache: bool = False
+    """Whether the model allows that only on an empty cache, and the cache's mask must after it."""
+    objection: str = ""
+    """Why its prompts with images cannot be fed in parts."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,7 @@ class Profile:
     """Arguments for KVCache."""
     routed: bool = False
     habits: Habits = field(default_factory=Habits)
+    images: ImageHabits = field(default_factory=ImageHabits)
 
     @property
     def ends_in_attention(self) -> bool:
@@ -50,6 +63,11 @@ class Profile:
         for index, place in enumerate(self.taken):
             flat[place] = self.host.attention_layer(cache, index)
         return nested_like(caches, iter(flat))
+
+    def declined(self, reason: str, caches: Sequence[Any]) -> "Profile":
+        """That of the same model, if it must keep these caches of its own."""
+        others = [type(cache).__name__ for cache in leaves(caches)]
+        return Profile(self.host, reason, len(others), others=others)
 
     def trial_cache(self) -> ModelCache:
         cache = ModelCache(KVCache(**self.shape, capacity=16, reserve=16, target="ops"))
@@ -178,7 +196,7 @@ def probe(model: Any, host: Host, forward: Forward, make_stock: Callable[[], lis
     found = list(leaves(caches))
     taken = plain_places(found, host)
     others = [type(cache).__name__ for place, cache in enumerate(found) if place not in taken]
-    untouched = Profile(host, "", len(found), others=[type(cache).__name__ for cache in found])
+    untouched = Profile(host, "").declined("", found)
     if not taken:
         return replace(untouched, reason="none of its layers holds plain keys and values")
 

@@ -22,6 +22,7 @@ from .cache import ModelCache, Prompt
 from .fingerprint import Fingerprint, kinds_of, places_of_recurrent
 from .forward import Pass, checkpoint_of
 from .host import Host, leaves
+from .images import Image, ImagePrompt, Vision
 from .overrides import replacement
 from .probe import Profile, probe
 from .recurrent import modules as recurrent_modules
@@ -61,6 +62,8 @@ class Runner:
         """Whether to look for other weights before each pass. The model's owner need not."""
         self._probed: tuple[Fingerprint, Weights] | None = None
         self._captured: tuple[Weights, capture.CapturedModel, str] | None = None
+        self.guest: tuple[Runner, Vision] | None = None
+        """Another host's code for the same weights, which runs the passes that have images."""
         vars(self).pop("weights", None)
 
     def install(self) -> None:
@@ -68,6 +71,8 @@ class Runner:
         self._replaced = replacement.replace(self.model, self.host)
         for module in self._hooked:
             recurrent_modules.hook(module)
+        if self.guest:
+            self.guest[0].install()
         self.installed = True
 
     def uninstall(self) -> None:
@@ -75,6 +80,8 @@ class Runner:
         recurrent_modules.unhook(self._hooked)
         replacement.restore(self._replaced)
         self._routing.undo()
+        if self.guest:
+            self.guest[0].uninstall()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Runner":
         """For a copy of the model, which may get other weights and so needs a pool of its own."""
@@ -110,7 +117,7 @@ class Runner:
     def stock_caches(self) -> list[Any]:
         if self.own_make_cache is not None:
             return self.own_make_cache()
-        return [self.host.kv_cache() for _ in self.model.layers]
+        return [self.host.kv_cache() for _ in getattr(self.model, "layers", ())]
 
     def follow_weights(self) -> Weights:
         if "weights" not in vars(self) or (self.watches and not self.weights.in_place()):
@@ -136,11 +143,14 @@ class Runner:
             self.follow_weights()
 
     def _set_up(self) -> None:
-        model, options = self.model, self.options
-        call = functools.partial(self.model_class.__call__, model)
+        model, options, host = self.model, self.options, self.host
         untouched = parameters_of(model)
-        profile = probe(model, self.host, call, self.stock_caches)
-        found = probe_state(model, call, self.stock_caches, profile, self._hooked)
+        if reason := host.objection(self):
+            profile = Profile(host, "").declined(reason, self.stock_caches())
+            found: tuple[Profile, Any, str] = profile, None, ""
+        else:
+            profile = host.probe_more(probe(model, host, self.logits, self.stock_caches), self)
+            found = probe_state(model, self.logits, self.stock_caches, profile, self._hooked)
         limit = reuse_limit(model, profile.shape["head_dim"][0]) if profile.taken else None
         setup = Setup(options, *found, context_of(model), reassigned(untouched), limit)
         self._probed = None  # Whatever fails from here on is done again by the next call.
@@ -302,6 +312,24 @@ class Runner:
         """The model's own __call__."""
         return self.model_class.__call__(self.model, *args, **kwargs)
 
+    def call_on_text(self, tokens: mx.array, cache: Any, **more: Any) -> Any:
+        """The same, with what the host adds to plain tokens."""
+        return self.call(
+            tokens, cache=cache, **self.host.for_text(self.model, tokens, cache) | more
+        )
+
+    def logits(self, tokens: mx.array, cache: Any, **more: Any) -> mx.array:
+        return self.host.logits(self.call_on_text(tokens, cache, **more))
+
+    def vision(self) -> Vision:
+        """Raises ValueError, with the reason, if prompt() can take no images."""
+        if self.guest is None:
+            raise ValueError("This model takes no images.")
+        return self.guest[1]
+
+    def prompt(self, tokens: Sequence[int], images: Sequence[Image] = ()) -> ImagePrompt:
+        return ImagePrompt(self, tokens, images)
+
     def forward(
         self,
         cache: ModelCache,
@@ -328,7 +356,7 @@ class Runner:
         return self.run(cache, tokens.shape[1], plainly, drops_logits, traces, tokens)
 
     def _plainly(self, cache: ModelCache, tokens: mx.array, more: dict[str, Any]) -> mx.array:
-        return self.call(tokens, cache=self.layers(cache), **more)
+        return self.logits(tokens, self.layers(cache), **more)
 
     def run(
         self,
@@ -385,4 +413,4 @@ class Runner:
 def _caller(runner: Runner) -> capture.Forward:
     """Without a cycle, so that a runner's pool goes when the runner does."""
     found = weakref.proxy(runner)
-    return lambda tokens, cache: found.call(tokens, cache=found.layers(cache))
+    return lambda tokens, cache: found.logits(tokens, found.layers(cache))

@@ -1,7 +1,7 @@
 """From a model's profile and attach()'s options to the caches that it will get."""
 
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 from ..cache import KVCache
@@ -137,6 +137,8 @@ class Setup:
 def context_of(model: Any) -> int | None:
     args = getattr(getattr(model, "language_model", model), "args", None)
     args = args or getattr(model, "args", None)
+    if args is None and is_dataclass(getattr(model, "config", None)):
+        args = model.config
     return context_length(vars(args)) if args else None
 
 

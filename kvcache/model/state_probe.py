@@ -68,11 +68,17 @@ def _watched(
     calls: list[tuple[Any, Sequence[Any], dict[str, Any]]] = []
     writes: dict[tuple[int, int], tuple[Any, Any, set[int]]] = {}
 
-    def write(spy: Any, slot: int, value: mx.array) -> None:
-        if not calls:
-            raise _Unfit("no module writes it")
-        writes.setdefault((id(calls[-1]), id(spy)), (calls[-1], spy, set()))[2].add(slot)
-        host.arrays_cache.__setitem__(spy, slot, value)
+    class Watched(list[Any]):
+        """An ArraysCache's `cache`, where every way of writing state ends."""
+
+        spy: Any
+
+        def __setitem__(self, slot: Any, value: Any) -> None:
+            if not calls:
+                raise _Unfit("no module writes it")
+            spy = self.spy
+            writes.setdefault((id(calls[-1]), id(spy)), (calls[-1], spy, set()))[2].add(slot)
+            super().__setitem__(slot, value)
 
     @functools.cache
     def noting(own_class: Any) -> type:
@@ -86,15 +92,13 @@ def _watched(
 
         return type(own_class.__name__, (own_class,), {"__call__": call})
 
-    flat, spy_class = (
-        list(leaves(caches)),
-        type("Spy", (host.arrays_cache,), {"__setitem__": write}),
-    )
+    flat = list(leaves(caches))
     slots = {
         id(flat[place]): own for place, own in zip(found.places, found.slots.of_layer, strict=True)
     }
     for place in found.places:
-        flat[place].__class__ = spy_class
+        flat[place].cache = Watched(flat[place].cache)
+        flat[place].cache.spy = flat[place]
     parts: list[Any] = [
         (part, type(part)) for part in model.modules() if callable(part) and part is not model
     ]

@@ -1,0 +1,1 @@
+"""What is particular to mlx-vlm. Nothing here needs mlx-lm."""
