@@ -148,7 +148,7 @@ class AttentionLayer(LayerCache):
         if run is not None and run.spans is not None:
             # A model that is about to edit its mask may skip that for anything but an array.
             run.routed = run.routed and not return_array
-            if run.spans:
+            if run.spans and N > 1:
                 return mask.opened(run.spans)
         return mask if run is not None and run.routed else mask.value
 
