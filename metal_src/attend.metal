@@ -14,10 +14,10 @@ KERNEL_BODY {
   // The queries and the weights, and after the sweep its results.
   THREADGROUP_ARRAY uint4 workspace[kv::WORKSPACE];
   THREADGROUP_ARRAY uint4 places[2 * kv::STRIDE / 4];
-  THREADGROUP_ARRAY float board[2 * kv::BOARD];
+  THREADGROUP_ARRAY float scratch[2 * kv::SCRATCH];
   THREADGROUP_ARRAY uint votes[KV_SIMDGROUPS];
 
-  kv::Seat seat = kv::seat_of(32 * simdgroup_index_in_threadgroup + thread_index_in_simdgroup);
+  kv::ThreadCoord coord = kv::coord_of(32 * simdgroup_index_in_threadgroup + thread_index_in_simdgroup);
   kv::Sweep sweep;
   {
     const kv::Share share = kv::share_of(plan, queries_shape, threadgroup_position_in_grid);
@@ -37,19 +37,19 @@ KERNEL_BODY {
     const kv::History history = {
         kv::readable(storage) + kv::first_record(sequence) * KV_RECORD, sequence, end, places};
     kv::Cursor cursor; // The first tokens arrive while the queries are staged.
-    kv::seek(cursor, history, begin, seat);
-    for (int c = seat.simdgroup; c < KV_COLUMNS; c += KV_SIMDGROUPS) {
+    kv::seek(cursor, history, begin, coord);
+    for (int c = coord.simdgroup; c < KV_COLUMNS; c += KV_SIMDGROUPS) {
       const kv::Column column = kv::column_of(share, min(c, share.n_columns - 1));
       const int64_t offset = kv::row_offset(queries_strides, share.row, column.query_head, column.query);
-      kv::stage(workspace, queries + offset, queries_strides[3], c, seat.lane);
+      kv::stage(workspace, queries + offset, queries_strides[3], c, coord.lane);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    kv::run_sweep(sweep, history, cursor, kv::scoring_of(plan), workspace, board, votes, seat);
+    kv::run_sweep(sweep, history, cursor, kv::scoring_of(plan), workspace, scratch, votes, coord);
   }
-  seat = kv::afresh(seat);
-  const int lane = seat.lane;
-  const int simdgroup = seat.simdgroup;
-  kv::post_totals(sweep, board, seat);
+  coord = kv::afresh(coord);
+  const int lane = coord.lane;
+  const int simdgroup = coord.simdgroup;
+  kv::post_totals(sweep, scratch, coord);
 
   // Working this out again leaves its registers to the sweep.
   const kv::Share share = kv::share_of(plan, queries_shape, threadgroup_position_in_grid);
@@ -66,11 +66,11 @@ KERNEL_BODY {
 #if KV_DIRECT
   // The sums are too many for threadgroup memory, and wait in the output instead.
   device float* results = written;
-  kv::end_sweep(sweep, results, share.n_columns, board, seat);
+  kv::end_sweep(sweep, results, share.n_columns, scratch, coord);
   threadgroup_barrier(mem_flags::mem_device);
 #else
   threadgroup float* results = reinterpret_cast<threadgroup float*>(workspace);
-  kv::end_sweep(sweep, results, share.n_columns, board, seat);
+  kv::end_sweep(sweep, results, share.n_columns, scratch, coord);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 #endif
 
@@ -136,7 +136,7 @@ KERNEL_BODY {
     kv::from_stored_basis<kv::Summed>(partial.sum, lane);
 #if KV_SPLIT
 #if KV_DIRECT
-    simdgroup_barrier(mem_flags::mem_device); // Every lane has read the top that one now replaces.
+    simdgroup_barrier(mem_flags::mem_device); // Every lane has read the maximum that one now replaces.
 #endif
     kv::write_partial(written + c * (dim + 2), partial, lane);
 #else
@@ -145,7 +145,7 @@ KERNEL_BODY {
     kv::write_row(out + index * dim, partial.sum, kv::reciprocal(partial.total), lane);
 #endif
   }
-  // From the seat, since the thread's position would hold a register all through the sweep.
+  // From the coordinates, since the thread's position would hold a register all through the sweep.
   if (simdgroup == 0 && lane < 8 && threadgroup_position_in_grid.x + threadgroup_position_in_grid.y == 0) {
     next_ticket[lane] = 0;
   }

@@ -45,11 +45,11 @@ FAULTS = {
     ),
     "totals are not rescaled": Fault("sweep.h", "sweep.total[c] *= fade;", ""),
     "every tile gets the first tile's queries": Fault("queries.h", "slot = 32 * tile +", "slot ="),
-    "a team does not share its tops": Fault(
-        "sweep.h", "raised[c] = max(raised[c], board[...]);", "", None
+    "a team does not share its maxima": Fault(
+        "sweep.h", "raised[c] = max(raised[c], scratch[...]);", "", None
     ),
     "a team does not share its weights": Fault(
-        "sweep.h", "posted[(step / SUM_ROUNDS *", "posted[(seat.member *", WIDE
+        "sweep.h", "posted[(step / SUM_ROUNDS *", "posted[(coord.member *", WIDE
     ),
     "tokens past the end are weighed": Fault("sweep.h", "% 2 < n_real ?", "% 2 < 99 ?"),
     "a split loses its last token": Fault("attend.metal", "min(begin + ", "min(begin - 1 + "),

@@ -102,7 +102,7 @@ def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
             return None
         chunk = min(chunk, work.widest_chunk(work.summed) // 2)
     simdgroups = max(team, tuning.simdgroups)
-    room = THREADGROUP_BYTES - simdgroups * 4 * (16 * tiles + 36)  # less board, places and votes
+    room = THREADGROUP_BYTES - simdgroups * 4 * (16 * tiles + 36)  # less scratch, places and votes
     results = columns * (work.summed.dim + 2) * 4
     while simdgroups > team and simdgroups // team * results > room:
         simdgroups //= 2

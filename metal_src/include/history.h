@@ -13,24 +13,24 @@ namespace kv {
 CONSTANT_INT TEAMS = KV_SIMDGROUPS / KV_TEAM;
 CONSTANT_INT STRIDE = 16 * KV_SIMDGROUPS;
 
-struct Seat {
+struct ThreadCoord {
   int lane;
   int simdgroup;
   int member;
   int team;
 };
 
-METAL_FUNC Seat seat_of(uint index) {
+METAL_FUNC ThreadCoord coord_of(uint index) {
   return {int(index % 32), int(index / 32), int(index / 32 % KV_TEAM), int(index / 32 / KV_TEAM)};
 }
 
-// The same seat, but a compiler cannot tell. So it works out what follows from it where that is
+// The same coordinates, but a compiler cannot tell. So it works out what follows from it where that is
 // used, instead of holding some twenty offsets in registers all through the loop.
-METAL_FUNC Seat afresh(Seat seat) {
+METAL_FUNC ThreadCoord afresh(ThreadCoord coord) {
 #if KV_TIGHT
-  return seat_of(simd_shuffle_xor(uint(32 * seat.simdgroup + seat.lane), ushort(0)) % (32 * KV_SIMDGROUPS));
+  return coord_of(simd_shuffle_xor(uint(32 * coord.simdgroup + coord.lane), ushort(0)) % (32 * KV_SIMDGROUPS));
 #else
-  return seat;
+  return coord;
 #endif
 }
 
@@ -70,8 +70,8 @@ struct History {
 
 // Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
 // since zero times the NaN it might hold is NaN.
-METAL_FUNC uint look_up(const thread History& history, int first, Seat seat) {
-  const int token = min(first + 16 * seat.simdgroup + seat.lane % 16, history.end - 1);
+METAL_FUNC uint look_up(const thread History& history, int first, ThreadCoord coord) {
+  const int token = min(first + 16 * coord.simdgroup + coord.lane % 16, history.end - 1);
   return record_at(history.sequence, token);
 }
 
@@ -79,9 +79,9 @@ METAL_FUNC int other_side(int side) {
   return side ^ (STRIDE / 4);
 }
 
-METAL_FUNC void post_place(const thread History& history, int side, uint record, Seat seat) {
-  if (seat.lane < 16) {
-    reinterpret_cast<threadgroup uint*>(history.places + side)[16 * seat.simdgroup + seat.lane] = record;
+METAL_FUNC void post_place(const thread History& history, int side, uint record, ThreadCoord coord) {
+  if (coord.lane < 16) {
+    reinterpret_cast<threadgroup uint*>(history.places + side)[16 * coord.simdgroup + coord.lane] = record;
   }
 }
 
@@ -100,11 +100,11 @@ struct Cursor {
 };
 
 METAL_FUNC void
-fetch_scored(thread Cursor& cursor, const thread History& history, int side, int step, Seat seat) {
-  const int lane = seat.lane;
+fetch_scored(thread Cursor& cursor, const thread History& history, int side, int step, ThreadCoord coord) {
+  const int lane = coord.lane;
   if (step == 0) {
     const uint2 places =
-        reinterpret_cast<const threadgroup uint2*>(history.places + side)[8 * seat.simdgroup + tile_row(lane)];
+        reinterpret_cast<const threadgroup uint2*>(history.places + side)[8 * coord.simdgroup + tile_row(lane)];
     cursor.scored_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
     cursor.scored_records[1] = history.records + uint64_t(places.y) * KV_RECORD;
   }
@@ -128,15 +128,15 @@ fetch_scored(thread Cursor& cursor, const thread History& history, int side, int
 }
 
 // The first of this lane's chunks of the summed side. Its others follow at steps of 8.
-METAL_FUNC int first_chunk(Seat seat) {
-  return 8 * SUM_ROUNDS * seat.member + tile_row(seat.lane);
+METAL_FUNC int first_chunk(ThreadCoord coord) {
+  return 8 * SUM_ROUNDS * coord.member + tile_row(coord.lane);
 }
 
 METAL_FUNC void
-fetch_summed(thread Cursor& cursor, const thread History& history, int side, int step, Seat seat) {
+fetch_summed(thread Cursor& cursor, const thread History& history, int side, int step, ThreadCoord coord) {
   if (step % SUM_ROUNDS == 0) {
-    const int part = KV_TEAM * seat.team + step / SUM_ROUNDS;
-    const uint4 places = history.places[side + 4 * part + tile_quad(seat.lane)];
+    const int part = KV_TEAM * coord.team + step / SUM_ROUNDS;
+    const uint4 places = history.places[side + 4 * part + tile_quad(coord.lane)];
     cursor.summed_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
     cursor.summed_records[1] = history.records + uint64_t(places.z) * KV_RECORD;
     cursor.summed_records[2] = history.records + uint64_t(places.y) * KV_RECORD;
@@ -145,55 +145,55 @@ fetch_summed(thread Cursor& cursor, const thread History& history, int side, int
   UNROLL
   for (int i = 0; i < 4; i++) {
     cursor.summed[step][i] = load_chunk<SumChunk, 8 * (SUM_STEPS - SUM_ROUNDS + 1)>(
-        cursor.summed_records[i], first_chunk(seat), step % SUM_ROUNDS * 8);
+        cursor.summed_records[i], first_chunk(coord), step % SUM_ROUNDS * 8);
   }
 }
 
 // Start the loads that are due at a step of scoring. The last steps start those of the sums.
 METAL_FUNC void
-ahead_of_scores(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
+ahead_of_scores(thread Cursor& cursor, const thread History& history, int step, ThreadCoord coord) {
   const int beyond = step + SCORES_AHEAD - SCORE_STEPS;
   if (beyond < 0) {
-    fetch_scored(cursor, history, cursor.side, step + SCORES_AHEAD, seat);
+    fetch_scored(cursor, history, cursor.side, step + SCORES_AHEAD, coord);
   }
   UNROLL
   for (int i = 0; i < SUMS_AHEAD; i++) {
     if (AT_ONCE == 0 && i * SCORES_AHEAD / SUMS_AHEAD == beyond) {
-      fetch_summed(cursor, history, cursor.side, i, seat);
+      fetch_summed(cursor, history, cursor.side, i, coord);
     }
   }
 }
 
 // The same at a step of summing, whose last steps start on the next block.
 METAL_FUNC void
-ahead_of_sums(thread Cursor& cursor, const thread History& history, int step, Seat seat) {
+ahead_of_sums(thread Cursor& cursor, const thread History& history, int step, ThreadCoord coord) {
   const int beyond = step + SUMS_AHEAD - SUM_STEPS;
   if (beyond < 0) {
-    fetch_summed(cursor, history, cursor.side, step + SUMS_AHEAD, seat);
+    fetch_summed(cursor, history, cursor.side, step + SUMS_AHEAD, coord);
   }
   UNROLL
   for (int i = 0; i < SCORES_AHEAD; i++) {
     if (i * SUMS_AHEAD / SCORES_AHEAD == beyond) {
-      fetch_scored(cursor, history, other_side(cursor.side), i, seat);
+      fetch_scored(cursor, history, other_side(cursor.side), i, coord);
     }
   }
   if constexpr (AT_ONCE != 0) {
-    fetch_summed(cursor, history, other_side(cursor.side), 0, seat);
+    fetch_summed(cursor, history, other_side(cursor.side), 0, coord);
   }
 }
 
-METAL_FUNC void seek(thread Cursor& cursor, const thread History& history, int first, Seat seat) {
+METAL_FUNC void seek(thread Cursor& cursor, const thread History& history, int first, ThreadCoord coord) {
   cursor.first = first;
   cursor.side = 0;
   if (first < history.end) {
-    post_place(history, 0, look_up(history, first, seat), seat);
+    post_place(history, 0, look_up(history, first, coord), coord);
     simdgroup_barrier(mem_flags::mem_threadgroup);
     UNROLL
     for (int step = 0; step < SCORES_AHEAD; step++) {
-      fetch_scored(cursor, history, 0, step, seat);
+      fetch_scored(cursor, history, 0, step, coord);
     }
     if constexpr (AT_ONCE != 0) {
-      fetch_summed(cursor, history, 0, 0, seat);
+      fetch_summed(cursor, history, 0, 0, coord);
     }
   }
 }

@@ -11,16 +11,16 @@ namespace kv {
 
 template <int DIM>
 struct Partial {
-  float top;   // near the largest score so far
-  float total; // the sum of the weights, 2^(score - top)
+  float running_max; // near the largest score so far
+  float total;       // the sum of the weights, 2^(score - running_max)
   Row<DIM> sum;
 };
 
 // A partial that adds nothing to the sum: an empty one, or a sink.
 template <int DIM>
-METAL_FUNC Partial<DIM> without_value(float top, float total) {
+METAL_FUNC Partial<DIM> without_value(float running_max, float total) {
   Partial<DIM> partial;
-  partial.top = top;
+  partial.running_max = running_max;
   partial.total = total;
   UNROLL
   for (int i = 0; i < Row<DIM>::SIZE; i++) {
@@ -31,10 +31,10 @@ METAL_FUNC Partial<DIM> without_value(float top, float total) {
 
 template <int DIM>
 METAL_FUNC void combine(thread Partial<DIM>& into, Partial<DIM> other) {
-  const float top = max(into.top, other.top);
-  const float mine = fast::exp2(into.top - top);
-  const float theirs = fast::exp2(other.top - top);
-  into.top = top;
+  const float running_max = max(into.running_max, other.running_max);
+  const float mine = fast::exp2(into.running_max - running_max);
+  const float theirs = fast::exp2(other.running_max - running_max);
+  into.running_max = running_max;
   into.total = into.total * mine + other.total * theirs;
   UNROLL
   for (int i = 0; i < Row<DIM>::SIZE; i++) {
@@ -42,7 +42,7 @@ METAL_FUNC void combine(thread Partial<DIM>& into, Partial<DIM> other) {
   }
 }
 
-// In memory, a partial is its sum, then top, then total.
+// In memory, a partial is its sum, then its maximum, then its total.
 template <int DIM, typename Pointer>
 METAL_FUNC Partial<DIM> read_partial(Pointer source, int lane) {
   return {source[DIM], source[DIM + 1], read_row<DIM>(source, 1, lane)};
@@ -57,7 +57,7 @@ METAL_FUNC void write_partial(Pointer target, Partial<DIM> partial, int lane) {
     }
   }
   if (lane == 0) {
-    target[DIM] = partial.top;
+    target[DIM] = partial.running_max;
     target[DIM + 1] = partial.total;
   }
 }

@@ -25,14 +25,14 @@ CONSTANT_INT RESULT_SPACE = TEAMS * KV_COLUMNS * (Summed::DIM + 2) / 4;
 CONSTANT_INT SWEEP_SPACE = QUERY_SPACE + WEIGHT_SPACE;
 CONSTANT_INT WORKSPACE = SWEEP_SPACE > RESULT_SPACE ? SWEEP_SPACE : RESULT_SPACE;
 
-CONSTANT_INT BOARD = KV_SIMDGROUPS * TILES * 8; // a number for each simdgroup and column
+CONSTANT_INT SCRATCH = KV_SIMDGROUPS * TILES * 8; // a number for each simdgroup and column
 
-// Scores may pass their column's top by this much before it is raised, which makes that rare.
+// Scores may pass their column's running maximum by this much, so that raising it is rare.
 #define HEADROOM 3.0f
 
 struct Sweep {
   float sums[TILES][SUM_ROUNDS][KV_CHUNK * 2]; // [element][column]
-  float top[TILES * 2];                        // the same in all of a team
+  float running_max[TILES * 2];                // the same in all of a team
   float total[TILES * 2];                      // of this lane's tokens only
 };
 
@@ -46,24 +46,24 @@ METAL_FUNC void team_barrier() {
 }
 
 // Where a member of this team posts a number for each of this lane's columns.
-METAL_FUNC int post_of(Seat seat, int member) {
-  return ((seat.team * KV_TEAM + member) * 4 + tile_quad(seat.lane)) * TILES * 2;
+METAL_FUNC int post_of(ThreadCoord coord, int member) {
+  return ((coord.team * KV_TEAM + member) * 4 + tile_quad(coord.lane)) * TILES * 2;
 }
 
-METAL_FUNC void post_columns(const thread float* numbers, threadgroup float* board, Seat seat) {
-  if (tile_row(seat.lane) == 0) {
+METAL_FUNC void post_columns(const thread float* numbers, threadgroup float* scratch, ThreadCoord coord) {
+  if (tile_row(coord.lane) == 0) {
     UNROLL
     for (int c = 0; c < TILES * 2; c++) {
-      board[post_of(seat, seat.member) + c] = numbers[c];
+      scratch[post_of(coord, coord.member) + c] = numbers[c];
     }
   }
 }
 
-// Tops are only needed between the two products, and wait out the rest in threadgroup memory.
-METAL_FUNC void recall_tops(thread Sweep& sweep, const threadgroup float* board, Seat seat) {
+// The maxima are only needed between the two products, and wait out the rest in threadgroup memory.
+METAL_FUNC void recall_maxima(thread Sweep& sweep, const threadgroup float* scratch, ThreadCoord coord) {
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    sweep.top[c] = board[BOARD + post_of(seat, seat.member) + c];
+    sweep.running_max[c] = scratch[SCRATCH + post_of(coord, coord.member) + c];
   }
 }
 
@@ -74,23 +74,23 @@ METAL_FUNC void score_part(
     thread Cursor& cursor,
     Scoring scoring,
     const threadgroup uint4* queries,
-    Seat seat) {
+    ThreadCoord coord) {
   UNROLL
   for (int i = 0; i < TILES * 4; i++) {
     scores[i] = 0.0f;
   }
   UNROLL
   for (int round = 0; round < KEY_ROUNDS; round++) {
-    ahead_of_scores(cursor, history, round, seat);
-    score_round<Keys>(scores, cursor.keys[round], queries, round, seat.lane);
+    ahead_of_scores(cursor, history, round, coord);
+    score_round<Keys>(scores, cursor.keys[round], queries, round, coord.lane);
   }
 #if KV_LATENT
   float more[TILES * 4] = {};
   thread float* rest = Keys::BITS == 0 && Values::BITS == 0 ? scores : more;
   UNROLL
   for (int round = 0; round < Scored<Values>::ROUNDS; round++) {
-    ahead_of_scores(cursor, history, KEY_ROUNDS + round, seat);
-    score_round<Values>(rest, cursor.values[round], queries + Scored<Keys>::SPACE, round, seat.lane);
+    ahead_of_scores(cursor, history, KEY_ROUNDS + round, coord);
+    score_round<Values>(rest, cursor.values[round], queries + Scored<Keys>::SPACE, round, coord.lane);
   }
 #endif
   UNROLL
@@ -112,54 +112,54 @@ METAL_FUNC float larger_score(const thread float* scores, int c) {
 
 // Whether any score of the threadgroup, or of a team of one, has left the headroom.
 METAL_FUNC bool
-outgrown(const thread Sweep& sweep, const thread float* scores, threadgroup uint* votes, Seat seat) {
+outgrown(const thread Sweep& sweep, const thread float* scores, threadgroup uint* votes, ThreadCoord coord) {
   float excess = NO_SCORE;
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    excess = max(excess, larger_score(scores, c) - sweep.top[c]);
+    excess = max(excess, larger_score(scores, c) - sweep.running_max[c]);
   }
   const bool mine = simd_any(excess > HEADROOM);
-  if (KV_TEAM > 1 && seat.lane == 0) {
-    votes[seat.simdgroup] = uint(mine);
+  if (KV_TEAM > 1 && coord.lane == 0) {
+    votes[coord.simdgroup] = uint(mine);
   }
   team_barrier();
-  return KV_TEAM == 1 ? mine : simd_any(votes[seat.lane % KV_SIMDGROUPS] != 0);
+  return KV_TEAM == 1 ? mine : simd_any(votes[coord.lane % KV_SIMDGROUPS] != 0);
 }
 
-// Raise each column's top to the team's largest score, and rescale what was summed before.
+// Raise each running maximum to the team's largest score, and rescale what was summed before.
 METAL_FUNC void
-raise_tops(thread Sweep& sweep, const thread float* scores, threadgroup float* board, Seat seat) {
+raise_maxima(thread Sweep& sweep, const thread float* scores, threadgroup float* scratch, ThreadCoord coord) {
   float raised[TILES * 2];
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    raised[c] = max(sweep.top[c], larger_score(scores, c));
+    raised[c] = max(sweep.running_max[c], larger_score(scores, c));
     UNROLL
     for (int bit = 0; bit < 3; bit++) {
       raised[c] = max(raised[c], simd_shuffle_xor(raised[c], row_bit(bit)));
     }
   }
   if constexpr (KV_TEAM > 1) {
-    post_columns(raised, board, seat);
+    post_columns(raised, scratch, coord);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     NO_UNROLL
     for (int member = 0; member < KV_TEAM; member++) {
       UNROLL
       for (int c = 0; c < TILES * 2; c++) {
-        raised[c] = max(raised[c], board[post_of(seat, member) + c]);
+        raised[c] = max(raised[c], scratch[post_of(coord, member) + c]);
       }
     }
   }
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    const float fade = fast::exp2(sweep.top[c] - raised[c]);
-    sweep.top[c] = raised[c];
+    const float fade = fast::exp2(sweep.running_max[c] - raised[c]);
+    sweep.running_max[c] = raised[c];
     sweep.total[c] *= fade;
     UNROLL
     for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
       sweep.sums[c / 2][e / KV_CHUNK][e % KV_CHUNK * 2 + c % 2] *= fade;
     }
   }
-  post_columns(sweep.top, board + BOARD, seat);
+  post_columns(sweep.running_max, scratch + SCRATCH, coord);
 }
 
 // Only the first `n_real` of the member's tokens count.
@@ -176,7 +176,7 @@ weigh(thread Sweep& sweep, const thread float* scores, const thread Cursor& curs
   UNROLL
   for (int i = 0; i < 4; i++) {
     const int c = 2 * tile + i % 2;
-    const float weight = fast::exp2(scores[4 * tile + i] - sweep.top[c]);
+    const float weight = fast::exp2(scores[4 * tile + i] - sweep.running_max[c]);
     sweep.total[c] += weight;
 #if KV_LATENT
     weights[i] = weight * scale_of(cursor.key_scales[i / 2]);
@@ -213,40 +213,40 @@ METAL_FUNC void run_sweep(
     thread Cursor& cursor,
     Scoring scoring,
     threadgroup uint4* workspace,
-    threadgroup float* board,
+    threadgroup float* scratch,
     threadgroup uint* votes,
-    Seat own) {
+    ThreadCoord own) {
   sweep = {};
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    sweep.top[c] = NO_SCORE;
+    sweep.running_max[c] = NO_SCORE;
   }
-  post_columns(sweep.top, board + BOARD, own);
+  post_columns(sweep.running_max, scratch + SCRATCH, own);
   simdgroup_barrier(mem_flags::mem_threadgroup);
   // Teams that meet at barriers must all take the last turn, with or without tokens.
   while (cursor.first + (KV_TEAM == 1 ? 16 * own.simdgroup : 0) < history.end) {
-    Seat seat = afresh(own);
-    const uint next = look_up(history, cursor.first + STRIDE, seat);
+    ThreadCoord coord = afresh(own);
+    const uint next = look_up(history, cursor.first + STRIDE, coord);
     float scores[TILES * 4];
-    score_part(scores, history, cursor, scoring, workspace, seat);
-    seat = afresh(own);
+    score_part(scores, history, cursor, scoring, workspace, coord);
+    coord = afresh(own);
     if (history.end - cursor.first < STRIDE) {
-      hide_repeats(scores, history.end - cursor.first - 16 * seat.simdgroup, seat.lane);
+      hide_repeats(scores, history.end - cursor.first - 16 * coord.simdgroup, coord.lane);
     }
-    recall_tops(sweep, board, seat);
-    if (outgrown(sweep, scores, votes, seat)) {
-      raise_tops(sweep, scores, board, seat);
+    recall_maxima(sweep, scratch, coord);
+    if (outgrown(sweep, scores, votes, coord)) {
+      raise_maxima(sweep, scores, scratch, coord);
     }
 
-    post_place(history, other_side(cursor.side), next, seat);
+    post_place(history, other_side(cursor.side), next, coord);
     threadgroup TileWeights* posted = reinterpret_cast<threadgroup TileWeights*>(workspace + QUERY_SPACE) +
-        KV_TEAM * seat.team * TILES * 32 + seat.lane;
+        KV_TEAM * coord.team * TILES * 32 + coord.lane;
     TileWeights weights[TILES];
     UNROLL
     for (int tile = 0; tile < TILES; tile++) {
       weights[tile] = weigh(sweep, scores, cursor, tile);
       if constexpr (KV_TEAM > 1) {
-        posted[(seat.member * TILES + tile) * 32].words = weights[tile].words;
+        posted[(coord.member * TILES + tile) * 32].words = weights[tile].words;
       }
     }
     team_barrier();
@@ -255,21 +255,21 @@ METAL_FUNC void run_sweep(
     for (int step = 0; step < SUM_STEPS; step++) {
       const SumChunk rows[4] = {
           cursor.summed[step][0], cursor.summed[step][1], cursor.summed[step][2], cursor.summed[step][3]};
-      ahead_of_sums(cursor, history, step, seat);
+      ahead_of_sums(cursor, history, step, coord);
       UNROLL
       for (int tile = 0; tile < TILES; tile++) {
         if (KV_TEAM > 1 && step % SUM_ROUNDS == 0) {
           weights[tile].words = posted[(step / SUM_ROUNDS * TILES + tile) * 32].words;
         }
       }
-      sum_round(sweep, rows, weights, step % SUM_ROUNDS, seat.lane);
+      sum_round(sweep, rows, weights, step % SUM_ROUNDS, coord.lane);
     }
     cursor.side = other_side(cursor.side);
     cursor.first += STRIDE;
   }
 }
 
-METAL_FUNC void post_totals(thread Sweep& sweep, threadgroup float* board, Seat seat) {
+METAL_FUNC void post_totals(thread Sweep& sweep, threadgroup float* scratch, ThreadCoord coord) {
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
     UNROLL
@@ -277,33 +277,33 @@ METAL_FUNC void post_totals(thread Sweep& sweep, threadgroup float* board, Seat 
       sweep.total[c] += simd_shuffle_xor(sweep.total[c], row_bit(bit));
     }
   }
-  post_columns(sweep.total, board, seat);
+  post_columns(sweep.total, scratch, coord);
   threadgroup_barrier(mem_flags::mem_threadgroup); // After this, results may replace the queries.
 }
 
 // Write each team's partial softmaxes to `results`, which is [teams][KV_COLUMNS][dim + 2].
 template <typename Pointer>
 METAL_FUNC void
-end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* board, Seat seat) {
-  recall_tops(sweep, board, seat);
+end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* scratch, ThreadCoord coord) {
+  recall_maxima(sweep, scratch, coord);
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
-    const int column = c / 2 * 8 + 2 * tile_quad(seat.lane) + c % 2;
+    const int column = c / 2 * 8 + 2 * tile_quad(coord.lane) + c % 2;
     if (column < n_columns) {
-      const Pointer partial = results + (seat.team * KV_COLUMNS + column) * (Summed::DIM + 2);
+      const Pointer partial = results + (coord.team * KV_COLUMNS + column) * (Summed::DIM + 2);
       UNROLL
       for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
-        const int d = (first_chunk(seat) + e / KV_CHUNK * 8) * KV_CHUNK + e % KV_CHUNK;
+        const int d = (first_chunk(coord) + e / KV_CHUNK * 8) * KV_CHUNK + e % KV_CHUNK;
         if (8 * KV_CHUNK * SUM_STEPS == Summed::DIM || d < Summed::DIM) {
           partial[d] = sweep.sums[c / 2][e / KV_CHUNK][e % KV_CHUNK * 2 + c % 2] * shrinkage<Summed>();
         }
       }
-      if (seat.member == 0 && tile_row(seat.lane) == 0) {
+      if (coord.member == 0 && tile_row(coord.lane) == 0) {
         float total = 0.0f;
         for (int member = 0; member < KV_TEAM; member++) {
-          total += board[post_of(seat, member) + c];
+          total += scratch[post_of(coord, member) + c];
         }
-        partial[Summed::DIM] = sweep.top[c];
+        partial[Summed::DIM] = sweep.running_max[c];
         partial[Summed::DIM + 1] = total;
       }
     }

@@ -60,11 +60,11 @@ def _loop(text):
         note = re.match(r"\.?L(BB\d+_\d+):.*Loop Header|.*\s*; +in Loop: Header=(\w+)", block)
         return note and (note[1] or note[2])
 
-    def raises_tops(block):
+    def raises_maxima(block):
         return block.count("simd_shuffle_xor") >= 6
 
     headers = {header(block) for block in blocks if "; simd_multiply" in block}
-    body = "".join(b for b in blocks if header(b) in headers and not raises_tops(b))
+    body = "".join(b for b in blocks if header(b) in headers and not raises_maxima(b))
     return [name for name in _INSTRUCTION.findall(body) if not name.startswith(_WAITS)]
 
 
