@@ -57,7 +57,8 @@ _LINEAR = {
     **_all(32, "linear_key_head_dim linear_value_head_dim"),
     "linear_conv_kernel_dim": 3,
 }
-_MAMBA = {"state_size": 8, "conv_kernel": 3, "time_step_rank": 4, "n_groups": 1}
+_LANES = 32  # mlx-lm's Metal kernels deal a recurrent state out among so many threads.
+_MAMBA = {"state_size": _LANES, "conv_kernel": 3, "time_step_rank": 4, "n_groups": 1}
 _ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "rope_scaling": None}
 _CONV = {
     "conv_L_cache": 3,
@@ -95,7 +96,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     **_all(_SLIDING, "afmoe gpt_oss olmo3 muse_glimmer"),
     **_all(_PATTERN, "gemma3_text gemma3 plamo3"),
     **_all(_LINEAR, "qwen3_next qwen3_5 qwen3_5_moe"),
-    "mamba": _MAMBA,
+    "mamba": _MAMBA | {"state_size": 8},
     **_all(_ROUTING, "glm4_moe solar_open"),
     "cohere2": _PATTERN | {"layer_norm_bias": False},
     "exaone4": {"sliding_window": WINDOW, "sliding_window_pattern": "LG", "rope_scaling": None},
@@ -142,7 +143,12 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "mamba_d_conv": 3,
         "mamba_d_state": 8,
     },
-    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8},
+    "falcon_h1": {
+        "mamba_d_ssm": 64,
+        "mamba_n_heads": 4,
+        "mamba_d_head": 16,
+        "mamba_d_state": _LANES,
+    },
     "nemotron_h": {
         **_MAMBA,
         "hybrid_override_pattern": list("M*M-*E"),
@@ -151,7 +157,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "mamba_num_heads": 4,
         "mamba_head_dim": 16,
         "mamba_proj_bias": False,
-        "ssm_state_size": 8,
+        "ssm_state_size": _LANES,
     },
     "olmo_hybrid": _LINEAR
     | {"linear_allow_neg_eigval": True, "layer_types": ["linear_attention", "full_attention"] * 2},
@@ -191,13 +197,13 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "position_embedding_type": "nope",
         "mamba_n_heads": 4,
         "mamba_d_head": 16,
-        "mamba_d_state": 8,
+        "mamba_d_state": _LANES,
         "mamba_d_conv": 3,
         "mamba_n_groups": 1,
     },
     "laguna": _SLIDING | {"num_attention_heads_per_layer": [6, 4] * 2},
     "nanbeige": {"num_loops": 2},
-    "plamo2": {"hidden_size_per_head": 16, "mamba_num_heads": 4, "mamba_d_state": 8},
+    "plamo2": {"hidden_size_per_head": 16, "mamba_num_heads": 4, "mamba_d_state": _LANES},
     "prism_hadamard_qwen35": {
         **_LINEAR,
         "hidden_size": 128,
@@ -253,7 +259,8 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         | _all(1.2, "short_mscale long_mscale"),
     },
     "phixtral": {"rotary_dim": 8, "num_vocab": VOCABULARY},
-    "rwkv7": _all(8, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim"),
+    "rwkv7": _all(8, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim")
+    | {"head_dim": _LANES},
     "minimax_m3_vl": {
         **_all([0, 1] * 2, "moe_layer_freq sparse_attention_freq"),
         "dense_intermediate_size": 64,
