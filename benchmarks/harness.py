@@ -7,6 +7,7 @@ import gc
 import os
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -28,9 +29,9 @@ WARMING = MODE == "warm"
 """Real shapes, once each and beside other suites, only to compile."""
 if ON_GPU:  # An automatic choice may take `ops`, after a race that other suites disturbed.
     os.environ.setdefault("KVCACHE_TARGET", "metal" if mx.metal.is_available() else "cuda")
-    # The self-test lies outside every timed region, and on CUDA it compiles for a minute.
-    assert kvcache.targets._first_failure
-    kvcache.targets._first_failure = lambda *_: None
+    # The self-tests lie outside every timed region, and on CUDA they compile more than is timed.
+    assert isinstance(kvcache.targets._failures, dict)
+    kvcache.targets._failures = defaultdict(lambda: None)
 
 
 def share(items: Sequence[T]) -> Sequence[T]:

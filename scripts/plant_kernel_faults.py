@@ -20,13 +20,14 @@ from kvcache import targets
 from kvcache.spec.formats import Format
 from kvcache.targets import selftest, sources
 from kvcache.targets.kernels import KernelTarget
-from kvcache.targets.selftest import SelfTestFailure, Use
+from kvcache.targets.selftest import LayerCase, SelfTestFailure
 
-PLAIN = Use(Format(mx.bfloat16, 128, 128))
+PLAIN = LayerCase(Format(mx.bfloat16, 128, 128))
 PAGED = PLAIN._replace(piece_tokens=16)
-QUANTIZED = Use(Format(mx.bfloat16, 128, 128, 4, 4))
-WIDE = Use(Format(mx.bfloat16, 512, 512))
-LATENT = Use(Format(mx.bfloat16, 512, 64), latent=True)
+SLIDING = PLAIN._replace(sliding=True)
+QUANTIZED = LayerCase(Format(mx.bfloat16, 128, 128, 4, 4))
+WIDE = LayerCase(Format(mx.bfloat16, 512, 512))
+LATENT = LayerCase(Format(mx.bfloat16, 512, 64), latent=True)
 
 
 class Fault(NamedTuple):
@@ -34,8 +35,8 @@ class Fault(NamedTuple):
     right: str
     """Text within one line, where ... stands for any."""
     wrong: str
-    use: Use | None = PLAIN
-    """The first use that must catch it, or None if only the whole self-test can."""
+    case: LayerCase | None = PLAIN
+    """The layer whose first calls must catch it, or None if only the whole self-test can."""
 
 
 FAULTS = {
@@ -53,6 +54,10 @@ FAULTS = {
     ),
     "tokens past the end are weighed": Fault("sweep.h", "% 2 < n_real ?", "% 2 < 99 ?"),
     "a split loses its last token": Fault("attend.metal", "min(begin + ", "min(begin - 1 + "),
+    "a spare split does not return": Fault("attend.metal", "if (share.split >= ...) {", "if (0) {"),
+    "the last split returns as a spare one": Fault(
+        "attend.metal", "if (share.split >= ", "if (share.split + 1 >= "
+    ),
     "every share takes the first columns": Fault("share.h", "place.x % n_shares * KV_COLUMNS", "0"),
     "every KV head is the first": Fault(
         "placement.h", "plan[HEADS] + head, shape[1]", "plan[HEADS], shape[1]"
@@ -100,6 +105,13 @@ FAULTS = {
     "an edge ignores the rotary part": Fault(
         "attend.metal", "products += kv::", "products += 0.0f * kv::", LATENT
     ),
+    "a gather screens nothing": Fault("gather.metal", "== 0x7f800000u", "== 1u", SLIDING),
+    "a screened token spoils for ever": Fault(
+        "gather.metal", "token < plan[kv::KEEP]", "1", SLIDING
+    ),
+    "a gather takes a new token from storage": Fault(
+        "gather.metal", "if (token >= start)", "if (token > start)", SLIDING
+    ),
     "a transfer copies only the first strip": Fault("transfer.metal", "run[0] + strip", "run[0]"),
 }
 
@@ -137,8 +149,10 @@ def _is_caught(fault: Fault) -> bool:
         emulator.install()
     target = KernelTarget(name or "metal")
     stages = {"check": selftest.whole(target).values()}
-    if fault.use is not None:
-        stages["first use"] = [partial(selftest.check_use, target, fault.use)]
+    if fault.case is not None:
+        stages["first use"] = [
+            partial(selftest.check_case, target, fault.case, selftest.EVERY_CALL)
+        ]
     with planted(fault):
         failures = {stage: _first_failure(checks) for stage, checks in stages.items()}
     print("; ".join(f"{stage}: {failure or 'PASSES'}" for stage, failure in failures.items()))

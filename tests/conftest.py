@@ -22,10 +22,11 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 _REMEMBERED = tempfile.TemporaryDirectory(prefix="kvcache-tests-")
 os.environ["KVCACHE_CACHE_DIR"] = _REMEMBERED.name
 kvcache.targets._races = defaultdict(lambda: None)  # No test's target may depend on a timing.
-# A self-test for each format would double what is compiled. tests/targets runs it.
+# A self-test for each variant would double what is launched. tests/targets runs them.
 kvcache.targets._failures = defaultdict(lambda: None)
 
-_ON_GPU = [name for name in ("metal", "cuda") if kvcache.targets.available(name)]
+_GPU_TARGETS = ("metal", "cuda") if mx.default_device() == mx.gpu else ()
+_ON_GPU = [name for name in _GPU_TARGETS if kvcache.targets.available(name)]
 KERNEL_TARGETS = [pytest.param(name, id=name) for name in _ON_GPU]
 if emulator.USABLE and not _ON_GPU:
     emulator.install()

@@ -1,24 +1,29 @@
 """One call at one position, planned once and then replayed for every layer of its kind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
 import mlx.core as mx
 
+from .. import targets
 from ..errors import RollbackError
 from ..spec.lengths import LayerLengths
 from ..storage.store import Store
 from ..targets.base import Fused, Region, Seen
 from ..targets.plan import Plan
+from . import crossover
 from .attention import causal_attention, masked_attention, without_gaps
 from .pieces import Pieces
 from .signature import Signature
 
 SHORT_TOKENS = 8
-"""Up to here a call is fused wherever the target can."""
+"""Up to here a call is fused wherever the target can, unless that has lost a race."""
 _HEAVY_TOKENS = 256  # From here on, a layer takes the device longer than the host.
+watcher: ContextVar[Callable[["Call", Plan], None] | None] = ContextVar("watcher", default=None)
+"""Is shown every call that is planned."""
 
 
 class Call:
@@ -44,25 +49,42 @@ class Call:
         self.running: list[mx.array] = []
         self._shared: dict[object, mx.array] = {}
         self.fused: Fused | None = self._fused() if self._fuses() else None
+        if (watch := watcher.get()) is not None:
+            watch(self, self._plan(writing=False))
 
     def _fuses(self) -> bool:
-        target, retention = self.store.target, self.spec.retention
+        target = self.store.target
         if not (self.n_tokens and self.signature.has_queries and target.fuses(self.spec)):
             return False
         if self.writes and self.store.overruns(self.kind, max(self.counts)):
             return False
         if self.n_tokens <= SHORT_TOKENS:
             return True
-        history = sum(map(retention.n_seen, self.after.held))
         return target.beats_gathering(
-            self.n_tokens, self.n_tokens * self.signature.n_heads * history
+            self.n_tokens, self.n_tokens * self.signature.n_heads * self._history()
         )
 
-    def _fused(self) -> Fused:
+    def _history(self) -> int:
+        return sum(map(self.spec.retention.n_seen, self.after.held))
+
+    def _lost_the_race(self, piece_tokens: int) -> bool:
+        if self._history() < crossover.LEAST_HISTORY * len(self.counts):
+            return False
+        shape = crossover.Shape.of(self.signature)
+        return self.n_tokens >= crossover.length(self.store.target, shape, piece_tokens)
+
+    def _fused(self) -> Fused | None:
         own, region = self.signature, self.store.regions[self.store.layout.kind_of.index(self.kind)]
-        shape = own.n_rows, own.n_heads, own.n_tokens
+        shape, target = (own.n_rows, own.n_heads, own.n_tokens), self.store.target
         plan = self._plan(writing=False)
-        return self.store.target.fused(region, plan, self.scoring, shape, own.has_keys, own.sinks)
+        if self.n_tokens > 1 and target.automatic and self._lost_the_race(plan.piece_tokens):
+            return None
+        fused = target.fused(region, plan, self.scoring, shape, own.has_keys, own.sinks)
+        if fused.sizes is not own.admitted:
+            if not targets.admits(target, fused.variant):
+                return None
+            own.admitted = fused.sizes
+        return fused
 
     def traceable(self) -> Fused | None:
         """The call's launches, if their shapes stay the same from step to step."""

@@ -11,6 +11,7 @@ from ..spec.arguments import index, integer
 from ..spec.device import refuse_transforms
 from ..spec.lengths import PREPARING, SequenceLengths
 from ..storage.store import Store
+from ..targets import RefusedVariantError
 from .signature import MAX_CALL_TOKENS, Signatures, check_array, checked_lengths
 from .step import Step
 
@@ -96,9 +97,11 @@ class Planner:
                 if (bare and store.shared) or (not seq_lens.ahead and (bare or step._unsubmitted)):
                     # With the output, the device gets the whole step and can overlap its parts.
                     store.submit([result] if isinstance(result, mx.array) else ())
-            except BaseException:
+            except BaseException as error:
                 store.running, self._implied = not bare, None
                 store.abandon()
+                if isinstance(error, RefusedVariantError) and not seq_lens.ahead:
+                    store.settle(seq_lens, seq_lens.offsets, submit=False)  # It only had room made.
                 raise
         return result
 

@@ -73,6 +73,8 @@ class Signature:
         self.casts = wide_sinks or any(dtype != layout.dtype for dtype in given)
         self.looks = _looks(arrays, scale, softcap, latent)
         self.launches: dict[str, Any] = {}
+        self.admitted: object = None
+        """The `sizes` of the latest launches, once their variant has passed its self-test."""
 
     def _check(self, layer: int, queries: Any, keys: Any, values: Any, sinks: Any) -> int:
         n_rows, heads, record_format = self.n_rows, self.spec.heads, self.spec.format

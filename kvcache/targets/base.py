@@ -85,6 +85,10 @@ class Fused(Protocol):
     """With the shapes of `arrays`, all that a trace of attend() depends on."""
     arrays: list[Any]
 
+    @property
+    def variant(self) -> Any:
+        """That of the attention kernel. It must pass its self-test before attend() is called."""
+
     def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
         """Store `keys` and `values`, if given, and attend over storage in place."""
 
@@ -102,6 +106,8 @@ def backlog_of(n_tokens: int) -> int:
 
 class Target(ABC):
     name: str
+    automatic = False
+    """Whether these are kernels that nobody named, which may leave a call to stock attention."""
 
     @abstractmethod
     def allocate(self, strips: int, slots: int, record_format: Records) -> Allocation:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..spec.formats import Opaque, Records
+from ..spec.formats import Format, Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
 from . import tuning
 from .base import Allocation, Integers, Region, Scoring, Seen, Target
@@ -14,7 +14,7 @@ from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
 from .plan import Plan, Run
 from .tiling import ceil_div, tiling_for
 from .uploads import FIXED_FIELDS, Uploads, fields_of
-from .variants import STORAGE, Variants, element_type
+from .variants import STORAGE, AttentionVariant, Variants, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_FUSED_DIM = 576
@@ -31,9 +31,9 @@ def _as_words(records: mx.array) -> mx.array:
     return records.view(_WORDS[min(size & -size, 8)])
 
 
-def _appends_apart(spec: LayerSpec, n_tokens: int) -> bool:
+def _appends_apart(record_format: Format, n_tokens: int) -> bool:
     """In one launch, every column encodes the new tokens for itself, which takes registers too."""
-    for side in spec.format.sides:
+    for side in record_format.sides:
         if side.bits and side.dim > _WIDEST_ENCODED[side.bits]:
             return True
     return n_tokens > _SHORT_QUERIES
@@ -47,9 +47,9 @@ class _Launches(NamedTuple):
     attend: Launch | None = None
     merge: Launch | None = None
     inline: bool = False
-    """Whether attention stores the call's tokens itself."""
     swaps: bool = False
     """Whether the result has its queries before its heads."""
+    variant: AttentionVariant | None = None
 
 
 class _Fused:
@@ -59,11 +59,15 @@ class _Fused:
         self._launches, self.sizes, self.arrays = launches, launches.sizes, arrays
         """The plan, and the page table or None."""
 
+    @property
+    def variant(self) -> Any:
+        return self._launches.variant
+
     def reading(self, arrays: list[Any]) -> "_Fused":
         return _Fused(self._launches, arrays)
 
     def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
-        (_, append, attend, merge, inline, swaps), (plan, table) = self._launches, self.arrays
+        (_, append, attend, merge, inline, swaps, _), (plan, table) = self._launches, self.arrays
         pages = () if table is None else (table, region.on_device)
         if append is not None:
             append.run([plan, keys, values, *pages], region.allocation)
@@ -151,6 +155,34 @@ class KernelTarget(Target):
     def beats_gathering(self, n_queries: int, n_scores: int) -> bool:
         return n_queries <= self.tuning.most_queries and n_scores <= self.tuning.most_scores
 
+    def variant(
+        self,
+        record_format: Format,
+        piece_tokens: int,
+        scoring: Scoring,
+        group: int,
+        n_queries: int,
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> AttentionVariant:
+        """For `group` query heads on each KV head. One that is not `split` becomes so on long rows.
+
+        Only short calls have both forms. Sparing long ones the merge is not worth more variants.
+        """
+        long_call = n_queries > _SHORT_QUERIES
+        work = record_format, scoring.latent, group * n_queries, long_call
+        tiling = tiling_for(self.tuning, *work, self.name == "cuda")
+        return AttentionVariant(
+            record_format,
+            piece_tokens,
+            tiling,
+            inline=has_keys and not _appends_apart(record_format, n_queries),
+            split=long_call or tiling.direct,
+            latent=scoring.latent,
+            softcap=scoring.softcap is not None,
+            sinks=sinks,
+        )
+
     def fused(
         self,
         region: Region,
@@ -165,12 +197,13 @@ class KernelTarget(Target):
             return self._storing(region, plan, (plan.piece_tokens, longest))
 
         n_rows, n_heads, n_queries = shape
-        inline = has_keys and not _appends_apart(plan.spec, n_queries)
-        n_columns, long_call = n_heads // plan.spec.heads * n_queries, n_queries > _SHORT_QUERIES
-        tiling = tiling_for(
-            self.tuning, plan.spec.format, scoring.latent, n_columns, long_call, self.name == "cuda"
-        )
-        per_split = plan.spec.heads * ceil_div(n_columns, tiling.columns)
+        group, variant = n_heads // plan.spec.heads, plan.launches.get("variant")
+        if variant is None or variant.piece_tokens != plan.piece_tokens:
+            variant = plan.launches["variant"] = self.variant(
+                plan.spec.format, plan.piece_tokens, scoring, group, n_queries, has_keys, sinks
+            )
+        inline, tiling = variant.inline, variant.tiling
+        per_split = plan.spec.heads * ceil_div(group * n_queries, tiling.columns)
         # Tokens that are already stored are history to the queries after them.
         history = [row.count and row.start + (0 if inline else row.count - 1) for row in plan.rows]
         split_tokens, splits, n_launched = tuning.split_history(
@@ -181,10 +214,10 @@ class KernelTarget(Target):
         n_appended = longest * (has_keys and not inline)
         sizes, launches = (plan.piece_tokens, n_appended, n_launched), plan.launches.get("attend")
         if launches is None or launches.sizes != sizes:
-            grid = tiling, per_split, n_launched, sinks is not None and element_type(sinks)
-            made = self._variants.attend(plan, scoring, shape, inline, *grid)
+            variant = variant._replace(split=variant.split or n_launched > n_rows)
+            made = self._variants.attend(plan, variant, shape, per_split, n_launched)
             append = self._variants.append(plan) if n_appended else None
-            launches = _Launches(sizes, append, *made, inline, n_queries > 1)
+            launches = _Launches(sizes, append, *made, inline, n_queries > 1, variant)
             plan.launches["attend"] = launches
         fields = fields_of(plan, scoring, split_tokens, splits, n_launched)
         purpose = "attend" if inline else "reuse"
@@ -206,8 +239,10 @@ class KernelTarget(Target):
         keys: mx.array | None,
         values: mx.array | None,
         sinks: mx.array | None,
+        variant: AttentionVariant | None = None,
     ) -> mx.array:
-        """fused(), for a single launch."""
+        """fused(), for a single launch. A `variant` replaces the one that the shape would get."""
+        plan.launches["variant"] = variant
         dtype = None if sinks is None else sinks.dtype
         fused = self.fused(region, plan, scoring, queries.shape[:3], keys is not None, dtype)
         return fused.attend(region, queries, keys, values, sinks)

@@ -4,7 +4,10 @@ Stock attention runs as the `ops` target runs it, since that is what a loss woul
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import partial
+
+import mlx.core as mx
 
 from ..errors import DeviceMemoryError
 from ..spec.device import free_memory
@@ -12,7 +15,7 @@ from ..spec.layout import LayerSpec, Layout
 from . import timing
 
 CLEAR_LOSS = 1.25
-"""How many times as long the kernels must take before `ops` is preferred."""
+"""How many times as long the kernels must take before stock attention is preferred."""
 _LAYERS, _STEPS, _ROUNDS = 6, 4, 8
 _LEAST_TOKENS, _MOST_TOKENS = 1024, 16384
 _BYTES = 192 * 2**20  # for each side: more than a GPU's own caches hold
@@ -22,7 +25,7 @@ def ops_can_serve(layout: Layout) -> bool:
     """Whether `ops` hands stock attention this cache's tokens where they lie.
 
     It would decode a quantized history at every step, into a temporary that no budget counts. The
-    same goes for pages, which is why a pool never races.
+    same goes for pages. Such caches race only against gathering: see step/crossover.py.
     """
     return not any(spec.format.quantized for spec in layout.kinds)
 
@@ -51,7 +54,12 @@ def run(name: str, layers: list[timing.Layer], n_tokens: int, make: timing.MakeC
         raise DeviceMemoryError("There is too little free memory to race the kernels.")
     shape = timing.shape_of(specs, n_tokens + timing.TURN_TOKENS)
     sides = [timing.CacheSide(make(**shape, target=t), layers, n_tokens) for t in (name, "ops")]
-    heat = partial(timing.take_turns, sides, timing.inputs(layers, 1), _STEPS, _ROUNDS)
+    return ratio_of(sides, timing.inputs(layers, 1))
+
+
+def ratio_of(sides: Sequence[timing.Side], arrays: Sequence[Sequence[mx.array]]) -> float:
+    """How many times as long the first side takes as the second."""
+    heat = partial(timing.take_turns, sides, arrays, _STEPS, _ROUNDS)
     ratio = timing.median_ratio(*heat())
     # A loss is remembered for long, so it must not be the work of one busy moment.
     return ratio if ratio < CLEAR_LOSS else min(ratio, timing.median_ratio(*heat()))

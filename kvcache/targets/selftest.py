@@ -20,13 +20,17 @@ from ..spec.retention import Global, Retention, Sliding
 from .base import Allocation, Region, Scoring
 from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
+from .tiling import ceil_div
 from .timing import looks_latent
+from .variants import AttentionVariant
 
 _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
 RACE_REPEATS = 20
 _HEADS, _KEEP, _SLACK = 2, 3, 24
-_LATENT_GROUP = 20
-# A share of a vector's length. Rounding to bfloat16 costs up to 40% of this, and one token too
+_USUAL_GROUP, _LATENT_GROUP = 4, 20
+_USUAL_SPREAD = 1.5
+"""Of the scores. At this one the running maximum keeps rising, and yet most tokens count."""
+# A share of a vector's length. Rounding to bfloat16 costs up to half of this, and one token too
 # many or too few in 300 costs several times as much.
 _TOLERANCE = 0.02
 
@@ -35,41 +39,40 @@ class SelfTestFailure(Exception):
     pass
 
 
-class Use(NamedTuple):
-    """What a cache asks of the kernels, as far as it is known when the cache is made."""
+class LayerCase(NamedTuple):
+    """What a kind of layer asks of the kernels, as far as it is known when its cache is made."""
 
     format: Format
     piece_tokens: int = 0
     """That of a pool, or 0 for contiguous storage."""
     latent: bool = False
+    sliding: bool = False
 
     @classmethod
-    def of(cls, spec: LayerSpec, piece_tokens: int = 0) -> "Use":
-        return cls(spec.format, piece_tokens, looks_latent(spec))
+    def of(cls, spec: LayerSpec, piece_tokens: int = 0) -> "LayerCase":
+        return cls(spec.format, piece_tokens, looks_latent(spec), spec.retention.bounded)
+
+    def variant(
+        self, target: KernelTarget, n_queries: int = 1, split: bool = True, extras: bool = False
+    ) -> AttentionVariant:
+        """That of most models with such a layer. `extras` are sinks and a softcap."""
+        group = _LATENT_GROUP if self.latent else _USUAL_GROUP
+        scoring = Scoring(1.0, 1.0 if extras else None, self.latent)
+        sinks = self.format.dtype if extras else None
+        made = target.variant(*self[:2], scoring, group, n_queries, sinks=sinks)
+        return made._replace(split=made.split or split)
 
 
 class _Call(NamedTuple):
     what: str
-    group: int
-    """Query heads per KV head."""
     counts: tuple[int, int]
     """New tokens in the long row and in the short one."""
-    least_split: int | None
-    sinks: bool = False
-    softcap: float | None = None
-    latent: bool = False
-    spread: float = 1.5
-    """Of the scores. At this one the running maximum keeps rising, and yet most tokens count."""
+    least_split: int
 
 
-_WHOLE_ROW = _Call("fused attention", 4, (1, 1), None)
-_SPLIT = _Call("fused attention in splits", 4, (1, 1), 128)
-# Its 60 columns take two threadgroups, and leave the second one's last tile half empty.
-_SEVERAL = _Call("fused attention with several queries and sinks", 12, (5, 2), 160, True, 4.0)
-_LONG = _Call("fused attention with many queries", 1, (13, 9), 16)
-_CALLS = _WHOLE_ROW, _SPLIT, _SEVERAL, _LONG
-# Without the right maximum these overflow. Quantized keys are too rough for them.
-_STEEP = _Call("fused attention with large scores", 4, (1, 1), 128, spread=100)
+_DECODING = _Call("fused attention", (1, 1), 128)
+_SEVERAL = _Call("fused attention with several queries", (5, 2), 160)
+_LONG = _Call("fused attention with many queries", (13, 9), 16)
 
 
 def _on_host(array: mx.array | np.ndarray) -> np.ndarray:
@@ -156,6 +159,7 @@ class _Layer:
             _noise(self.rng, (2, _HEADS, n_slots, side.dim), record_format.dtype)
             for side in record_format.sides
         ]
+        target.append(self.region, *self.advance((window + 1, 5 + window // 10)))
 
     def _allocate(self) -> Region:
         return self.target.paged_region(self.target.allocate(*self._size, self.spec.format), 1)
@@ -177,9 +181,14 @@ class _Layer:
         self.held = [n + count for n, count in zip(self.held, counts, strict=True)]
         return plan, keys, values
 
-    def gather(self, row: int) -> tuple[mx.array, mx.array]:
-        seen = self.target.gather(self.region, self.plan({row: 0}, [self.held[row]]))
-        return seen.keys, seen.values
+    def read_back(self) -> list[list[np.ndarray]]:
+        """Each row's keys and values, once they are found to be those that were written."""
+        stored = []
+        for row, n_held in enumerate(self.held):
+            seen = self.target.gather(self.region, self.plan({row: 0}, [n_held]))
+            self.expect_rows("a stored row", (seen.keys, seen.values), row)
+            stored.append([_on_host(side[0]) for side in (seen.keys, seen.values)])
+        return stored
 
     def transferred(self) -> Sequence[mx.array]:
         """The long row, picked out of a copy of storage by the host.
@@ -216,28 +225,30 @@ class _Layer:
                 _expect_near(what, mine, array, axis=None)
 
 
-def _attend(layer: _Layer, call: _Call) -> Callable[[Sequence[Sequence[np.ndarray]]], None]:
+def _attend(
+    layer: _Layer, variant: AttentionVariant, call: _Call, spread: float
+) -> Callable[[Sequence[Sequence[np.ndarray]]], None]:
     """Launch the call. The function returned checks its result, given each row as stored."""
     record_format, starts, runner = layer.spec.format, layer.held, copy(layer.target)
     runner.tuning = replace(
         runner.tuning,
-        threadgroups=1024 if call.least_split else 1,
-        whole_row=0 if call.least_split else 1024,
-        least_split=call.least_split or 1024,
+        threadgroups=1024 if variant.split else 1,
+        whole_row=0 if variant.split else 1024,
+        least_split=call.least_split,
     )
-    dim = record_format.key_dim + call.latent * record_format.value_dim
-    n_heads = _HEADS * call.group
-    scoring = Scoring(call.spread * dim**-0.5, call.softcap, call.latent)
+    dim = record_format.key_dim + variant.latent * record_format.value_dim
+    # Enough columns for two threadgroups, and to leave the second one's last tile partly empty.
+    n_heads = _HEADS * ceil_div(variant.tiling.columns + 2, max(call.counts))
+    scoring = Scoring(spread * dim**-0.5, 4.0 if variant.softcap else None, variant.latent)
     queries = _noise(layer.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
-    # About as heavy as all the tokens together.
-    sinks = mx.array(np.linspace(4, 8, n_heads, dtype=np.float32)).astype(record_format.dtype)
+    sinks = None
+    if variant.sinks is not None:  # About as heavy as all the tokens together.
+        sinks = mx.array(np.linspace(4, 8, n_heads, dtype=np.float32)).astype(variant.sinks)
     plan, keys, values = layer.advance(call.counts)
-    out = runner.attend(
-        layer.region, plan, scoring, queries, keys, values, sinks if call.sinks else None
-    )
+    out = runner.attend(layer.region, plan, scoring, queries, keys, values, sinks, variant)
 
     def check(stored: Sequence[Sequence[np.ndarray]]) -> None:
-        logits = _on_host(sinks) if call.sinks else None
+        logits = None if sinks is None else _on_host(sinks)
         for row, (keys, values) in enumerate(stored):
             wanted = _attention(
                 _on_host(queries[row]),
@@ -254,34 +265,52 @@ def _attend(layer: _Layer, call: _Call) -> Callable[[Sequence[Sequence[np.ndarra
     return check
 
 
-def check_use(
-    target: KernelTarget, use: Use, calls: Sequence[_Call] = _CALLS, window: int = 300
+def check_attention(
+    target: KernelTarget,
+    variant: AttentionVariant,
+    window: int = 300,
+    spread: float = _USUAL_SPREAD,
 ) -> None:
-    """Write by append, by fused attention and by transfer, and read it all back."""
-    if not target.fuses(LayerSpec(_HEADS, use.format, Global())):
-        calls, window = (), 12  # What is not fused may be very wide.
-    if use.latent:
-        calls = [
-            call._replace(latent=True, group=_LATENT_GROUP if max(call.counts) == 1 else call.group)
-            for call in calls
-        ]
-    layer = _Layer(target, use.format, use.piece_tokens, window)
-    target.append(layer.region, *layer.advance((window + 1, 5 + window // 10)))
-    checks = [_attend(layer, call) for call in calls]
-
-    stored = []
-    for row in range(2):
-        seen = layer.gather(row)
-        layer.expect_rows("a stored row", seen, row)
-        stored.append([_on_host(side[0]) for side in seen])
+    """Attend with this very variant, and read back what it stored."""
+    layer = _Layer(target, variant.format, variant.piece_tokens, window)
+    calls = _DECODING, _SEVERAL if variant.inline else _LONG
+    checks = [_attend(layer, variant, call, spread) for call in calls]
+    stored = layer.read_back()
     for check in checks:
         check(stored)
 
+
+def _check_gathers(layer: _Layer, screen: bool, from_inputs: bool) -> None:
+    """Of two more tokens. To be screened, the last is not finite."""
+    start, retention = layer.held[0], layer.spec.retention
+    plan, keys, values = layer.advance((2, 2))
+    if screen:
+        keys[:, :, 1] = values[:, :, 1] = mx.nan
+        for side in layer.tokens:
+            side[0, :, start + 1] = 0
+    reading, new = layer.plan({0: start}, [2]), (keys[:1], values[:1])
+    found = [layer.target.gather(layer.region, reading, new, screen)] if from_inputs else []
+    layer.target.append(layer.region, plan, keys, values)
+    found.append(layer.target.gather(layer.region, reading, (), screen))
+    for seen in found:
+        what = "a screened row" if screen else "a gathered window"
+        layer.expect_rows(what, (seen.keys, seen.values), 0, retention.oldest_seen(start) - _KEEP)
+        if seen.spoils_below is not None:
+            wanted = np.zeros(seen.keys.shape[:3])
+            wanted[..., -1] = wanted.shape[2] - 1 + retention.span
+            expect("the reach of a screened token", seen.spoils_below, wanted)
+
+
+def check_storage(target: KernelTarget, case: LayerCase) -> None:
+    """Write by append and by transfer, and read back with each gather that such a layer uses."""
+    fuses = target.fuses(LayerSpec(_HEADS, case.format, Global()))
+    # What is not fused may be very wide.
+    layer = _Layer(target, case.format, case.piece_tokens, 300 if fuses else 12)
+    layer.read_back()
     layer.expect_rows("a transferred row", layer.transferred(), 0)
-    n = layer.held[0]
-    last = [side[:1, :, n - 1 : n] for side in layer.tokens]
-    screened = target.gather(layer.region, layer.plan({0: n - 1}, [1]), last, screen=True)
-    layer.expect_rows("a screened row", (screened.keys, screened.values), 0, n - window)
+    _check_gathers(layer, screen=False, from_inputs=case.sliding or case.format.quantized)
+    if case.sliding:
+        _check_gathers(layer, screen=True, from_inputs=True)
 
 
 def check_ordering(target: KernelTarget, repeats: int = 1, captured: bool = False) -> None:
@@ -325,23 +354,44 @@ def check_copies(target: KernelTarget) -> None:
     expect("a row copied into a ring", ring, np.r_[-i[1000:2000], i[1000:2000], -i[:1000]])
 
 
+def check_case(
+    target: KernelTarget, case: LayerCase, calls: Sequence[dict[str, Any]], **how: Any
+) -> None:
+    """`calls` are arguments of LayerCase.variant(), and `how` those of check_attention()."""
+    check_storage(target, case)
+    for call in calls:
+        check_attention(target, case.variant(target, **call), **how)
+
+
+EVERY_CALL: list[dict[str, Any]] = [
+    {},
+    {"split": False},
+    {"n_queries": 8, "extras": True},
+    {"n_queries": 64},
+]
+
+
 def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
     """Every dtype, quantization, placement and way of tiling, by title."""
-    plain = partial(Format, mx.bfloat16)
-    cases: dict[str, tuple[Any, ...]] = {
-        "bfloat16": (Use(plain(128, 128)),),
+    plain, check = partial(Format, mx.bfloat16), partial(partial, check_case, target)
+    split, whole_row, several, long = ([call] for call in EVERY_CALL)
+    cases = {
+        "bfloat16": check(LayerCase(plain(128, 128), sliding=True), EVERY_CALL),
         # Over 64 splits, which is more than the merge loads at once.
-        "float16, paged, long": (Use(Format(mx.float16, 64, 64), 8), [_LONG], 1100),
-        "float32, head size 80": (Use(Format(mx.float32, 80, 80)), [_SPLIT]),
-        "8 and 4 bits": (Use(plain(128, 128, 8, 4)), [_SPLIT, _SEVERAL]),
-        "4 and 8 bits, head size 256, paged": (Use(plain(256, 256, 4, 8), 16), [_WHOLE_ROW]),
-        "head size 512": (Use(plain(512, 512)), [_SPLIT, _STEEP]),
-        "latent, paged": (Use(plain(512, 64), 16, latent=True), [_SPLIT]),
+        "float16, paged, long": check(
+            LayerCase(Format(mx.float16, 64, 64), 8, sliding=True), long, window=1100
+        ),
+        "float32, head size 80": check(LayerCase(Format(mx.float32, 80, 80)), split),
+        "8 and 4 bits": check(LayerCase(plain(128, 128, 8, 4), sliding=True), split + several),
+        "4 and 8 bits, head size 256, paged": check(
+            LayerCase(plain(256, 256, 4, 8), 16), whole_row
+        ),
+        "head size 512": check(LayerCase(plain(512, 512)), split),
+        # Without the right maximum these overflow. Quantized keys are too rough for them.
+        "large scores": check(LayerCase(plain(512, 512)), split, spread=100),
+        "latent, paged": check(LayerCase(plain(512, 64), 16, latent=True), split),
     }
-    return {
-        f"attend, append, gather: {name}": partial(check_use, target, *case)
-        for name, case in cases.items()
-    }
+    return {f"attend, append, gather: {name}": case for name, case in cases.items()}
 
 
 def whole(target: KernelTarget) -> dict[str, Callable[[], None]]:

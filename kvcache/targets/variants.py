@@ -1,12 +1,12 @@
 """Each kernel's variants: their defines, their inputs and outputs, and their grids."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..spec.formats import Format, dtype_name
-from .base import Scoring, backlog_of
+from .base import backlog_of
 from .launcher import Kernel, Launch, build_kernel
 from .plan import Plan
 from .tiling import Tiling, ceil_div
@@ -37,6 +37,34 @@ def _format_defines(record_format: Format) -> dict[str, object]:
         "KV_VALUES": values,
         "KV_QUANTIZED": record_format.quantized,
     }
+
+
+class AttentionVariant(NamedTuple):
+    """All that the text of the attention kernel, and of its merge, depends on."""
+
+    format: Format
+    piece_tokens: int
+    """That of a pool, or 0 for contiguous storage."""
+    tiling: Tiling
+    inline: bool
+    """Whether the launch stores the call's tokens itself."""
+    split: bool
+    latent: bool
+    softcap: bool
+    sinks: mx.Dtype | None
+
+    def __str__(self) -> str:
+        sides = (f"{s.dim}{f' at {s.bits} bits' if s.bits else ''}" for s in self.format.sides)
+        traits = {
+            "paged": self.piece_tokens,
+            "storing": self.inline,
+            "split": self.split,
+            "latent": self.latent,
+            "softcap": self.softcap,
+            "sinks": self.sinks is not None,
+        }
+        words = [dtype_name(self.format.dtype), " + ".join(sides), f"{self.tiling.columns} columns"]
+        return ", ".join(words + [word for word, applies in traits.items() if applies])
 
 
 class Variants:
@@ -112,28 +140,25 @@ class Variants:
     def attend(
         self,
         plan: Plan,
-        scoring: Scoring,
+        variant: AttentionVariant,
         shape: Sequence[int],
-        append: bool,
-        tiling: Tiling,
         per_split: int,
         n_splits: int,
-        sinks: str | bool,
     ) -> tuple[Launch, Launch | None]:
         """The attention launch, and the one that merges its splits, if there are any."""
         n_rows, n_heads, n_queries = shape
-        dim, dtype = plan.spec.format.sides[not scoring.latent].dim, plan.spec.format.dtype
-        split = n_splits > n_rows or tiling.direct
+        record_format, _, tiling, inline, split, latent, softcap, sinks = variant
+        dim, dtype = record_format.sides[not latent].dim, record_format.dtype
         kernel = self._layer_kernel(
             "attend",
             plan,
-            ["queries", *["keys", "values"] * append, *["sinks"] * bool(sinks)],
+            ["queries", *["keys", "values"] * inline, *["sinks"] * (sinks is not None)],
             ["out"],
-            append=append,
-            sinks=sinks,
+            append=inline,
+            sinks=sinks is not None and element_type(sinks),
             split=split,
-            latent=scoring.latent,
-            softcap=scoring.softcap is not None,
+            latent=latent,
+            softcap=softcap,
             **tiling._asdict(),
         )
         # With one query the two axes need no swap afterwards.

@@ -15,7 +15,8 @@ def restart(monkeypatch, tmp_path):
     def forget():
         for name in ("_failures", "_races", "_tunings"):
             monkeypatch.setattr(targets, name, {})
-        monkeypatch.setattr(targets, "_warned", set())
+        for name in ("_warned", "_recalled"):
+            monkeypatch.setattr(targets, name, set())
 
     forget()
     return forget

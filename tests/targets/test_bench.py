@@ -12,6 +12,8 @@ from kvcache.cli import bench
 from kvcache.cli.bench import tuner, work
 from kvcache.cli.bench.stock import StockSide
 from kvcache.cli.main import main
+from kvcache.step import crossover
+from kvcache.step.warm import warm
 from kvcache.targets import memo, race, selftest, timing, tuning
 
 PLAIN = {
@@ -137,10 +139,11 @@ def staged(automatic, monkeypatch):
         own = times.get(side._cache._store.target.tuning, [1])
         return own.pop(0) if len(own) > 1 else own[0]
 
-    for name in ("check_use", "check_ordering"):
+    for name in ("check_storage", "check_attention", "check_ordering"):
         monkeypatch.setattr(selftest, name, lambda *args: None)
     monkeypatch.setattr(timing, "take_turns", lambda sides, *args: [[cost(s)] for s in sides])
     monkeypatch.setattr(race, "run", lambda *args: 0.5)
+    monkeypatch.setattr(crossover, "_race", lambda *args: 65)
     monkeypatch.setattr(bench, "works", lambda *args: [])
     monkeypatch.setattr(tuner, "_works", lambda context: [work.Work(1)])
     return times
@@ -173,10 +176,10 @@ def test_tune_never_takes_a_tuning_that_is_wrong(automatic, staged, saved, capsy
     default, wrong, *_ = tuning.candidates(automatic.name)
     staged[wrong] = [0.1]
 
-    def check(target, use):
+    def check(target, case):
         assert target.tuning != wrong
 
-    monkeypatch.setattr(selftest, "check_use", check)
+    monkeypatch.setattr(selftest, "check_storage", check)
     main(["bench", saved(PLAIN), "--tune", *QUICK])
     assert table(capsys.readouterr().out, "Tuning")[tuner.describe(wrong, default)] == ["failed"]
     assert targets.tuned(automatic) is automatic
@@ -196,6 +199,17 @@ def test_bench_runs_the_race_again(automatic, staged, saved, restart, capsys, mo
     assert f"outside a pool gets {automatic.name}" in capsys.readouterr().out
     restart()
     assert new_cache(n_layers=2).target == automatic.name
+
+
+def test_bench_races_gathering_again(automatic, staged, saved, restart, capsys, monkeypatch):
+    main(["bench", saved(PLAIN), *QUICK])
+    monkeypatch.setattr(crossover, "_race", lambda target, shape, paged: 5 if paged else 7)
+    main(["bench", saved(PLAIN), *QUICK])
+    assert "global layers gather from 7 new tokens, in a pool from 5" in capsys.readouterr().out
+    restart()
+    monkeypatch.setattr(crossover, "_race", lambda *args: 99)
+    cache, x = new_cache(paged=True), mx.zeros((1, 4, 1, 16), mx.bfloat16)
+    assert "quicker from 5 tokens" in warm(lambda: cache.attend(0, x, x[:, :2], x[:, :2]))
 
 
 def test_query_heads_that_a_config_leaves_out_are_mlx_lms(saved):

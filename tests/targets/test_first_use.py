@@ -18,13 +18,13 @@ from kvcache.targets import memo, race, selftest, sources, timing, tuning
 def ran(automatic, monkeypatch):
     """The checks and races that were started. Each check passes, and the kernels win each race."""
     log = []
-    for name in ("check_use", "check_ordering", "check_copies"):
+    for name in ("check_storage", "check_attention", "check_ordering", "check_copies"):
         monkeypatch.setattr(selftest, name, lambda *args, name=name, **options: log.append(name))
     monkeypatch.setattr(race, "run", lambda *args: log.append("race") or 0.5)
     return log
 
 
-FIRST_USE = ["check_ordering", "check_use", "race"]
+FIRST_USE = ["check_ordering", "check_storage", "check_attention", "race"]
 
 
 def failing(*args):
@@ -48,7 +48,7 @@ def test_a_pass_holds_for_one_format_and_placement(ran, restart):
     for options in ({"head_dim": 32}, {"dtype": mx.float16}, {"paged": True}):
         ran.clear()
         new_cache(**options)
-        assert ran.count("check_use") == 1
+        assert ran.count("check_storage") == ran.count("check_attention") == 1
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_digest_follows_every_header(tmp_path, monkeypatch):
 
 def test_a_failure_is_not_remembered(ran, restart, monkeypatch):
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="planted"):
-        patch.setattr(selftest, "check_use", failing)
+        patch.setattr(selftest, "check_storage", failing)
         assert "planted failure" in new_cache().target_reason
     restart()
     assert new_cache().target != "ops"
@@ -93,7 +93,7 @@ def test_ctrl_c_is_neither_a_pass_nor_a_failure(ran, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(selftest, "check_use", interrupted)
+        patch.setattr(selftest, "check_storage", interrupted)
         new_cache()
     assert new_cache().target != "ops" and ran == FIRST_USE
 
@@ -136,12 +136,12 @@ def test_a_damaged_memory_is_made_again(ran, restart, damage):
 
 
 @pytest.mark.filterwarnings("error")
-def test_an_unwritable_memory_costs_one_run_per_process(ran, restart):
+def test_an_unwritable_memory_costs_one_self_test_per_process_and_no_race(ran, restart):
     memo.folder().parent.write_text("a file, where the folder should be")
     for _ in range(2):
         restart()
         assert new_cache().target == new_cache().target != "ops"
-    assert ran == 2 * FIRST_USE
+    assert ran == 2 * FIRST_USE[:-1]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,9 @@ def test_an_untested_mlx_gets_the_whole_self_test_and_one_warning(
     ran, automatic, restart, monkeypatch
 ):
     monkeypatch.setattr(memo, "mlx_version", lambda: "9.0.0")
-    for n_checks in (len(selftest.whole(automatic)) + 2, 0):
+    for check in selftest.whole(automatic).values():
+        check()
+    for n_checks in (len(ran) + len(FIRST_USE[:-1]), 0):
         restart()
         ran.clear()
         with warnings.catch_warnings(record=True) as caught:
@@ -246,12 +248,16 @@ def test_a_latent_cache_races_on_latent_attention(automatic, short_race):
     assert cache.target == "ops" and all(layer.latent for layer in race.course(cache._layout)[0])
 
 
-def test_with_no_room_to_race_the_kernels_stay(automatic, restart, short_race, monkeypatch):
+def test_with_no_room_to_race_the_kernels_stay_for_good(
+    automatic, restart, short_race, monkeypatch
+):
     with monkeypatch.context() as patch:
         patch.setattr(race, "free_memory", lambda: 0)
         assert new_cache().target == automatic.name
     restart()
     short_race.update({automatic.name: [2] * 6, "ops": [1] * 6})
+    assert new_cache().target == automatic.name
+    targets.raced(automatic, new_cache()._layout, KVCache, again=True)
     assert new_cache().target == "ops"
 
 
@@ -284,10 +290,12 @@ def test_a_tuning_outlives_an_update_of_mlx_but_not_of_the_kernels(
 def test_a_tuning_that_is_no_candidate_is_ignored(ran, automatic, restart):
     targets.adopt(automatic.name, replace(automatic.tuning, simdgroups=0))
     restart()
-    assert new_cache()._store.target is automatic
+    assert new_cache()._store.target.tuning == automatic.tuning
 
 
 def test_a_tuning_that_fails_the_self_test_gives_way_to_the_default(ran, automatic, monkeypatch):
     targets.adopt(automatic.name, tuning.candidates(automatic.name)[1])
-    monkeypatch.setattr(selftest, "check_use", lambda target, _: target is automatic or failing())
-    assert new_cache()._store.target is automatic
+    monkeypatch.setattr(
+        selftest, "check_storage", lambda target, _: target is automatic or failing()
+    )
+    assert new_cache()._store.target.tuning == automatic.tuning

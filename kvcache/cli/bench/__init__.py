@@ -15,11 +15,13 @@ from ...cache import KVCache
 from ...errors import KVCacheError
 from ...spec.arguments import show_bytes
 from ...spec.device import free_memory
+from ...spec.retention import BLOCK_TOKENS
 from ...spec.versions import is_tested
+from ...step import crossover
 from ...targets import memo, race, timing, tuning
-from ...targets.base import Target
+from ...targets.base import Scoring, Target
 from ...targets.kernels import KernelTarget
-from ...targets.selftest import Use
+from ...targets.selftest import LayerCase
 from .. import options
 from .stock import StockSide
 from .tuner import describe, tune
@@ -84,25 +86,34 @@ def _heading(model: Model, target: Target) -> list[str]:
 
 
 def _race(model: Model, target: Target) -> list[str]:
-    """Run the race of first use again, which replaces the result that is remembered."""
+    """Run the races of first use again, which replaces the results that are remembered."""
     if not isinstance(target, KernelTarget):
         return []
     _progress("racing the ops target")
-    ratio = targets.raced(target, model.layout, KVCache, again=True)
-    if ratio is None:
-        return []
-    winner = "ops" if ratio >= race.CLEAR_LOSS else target.name
-    return [
-        f"- Race: {target.name} takes {ratio:.2f} times as long as ops, so a plain cache outside "
-        f"a pool gets {winner}"
-    ]
+    lines = []
+    if (ratio := targets.raced(target, model.layout, KVCache, again=True)) is not None:
+        winner = "ops" if ratio >= race.CLEAR_LOSS else target.name
+        lines.append(
+            f"- Race: {target.name} takes {ratio:.2f} times as long as ops, so a plain cache "
+            f"outside a pool gets {winner}"
+        )
+    _progress("racing gathering")
+    for spec, query_heads, latent in dict.fromkeys(model.layers(len(model.layout.layers))):
+        shape = crossover.Shape(spec, query_heads, Scoring(1.0, latent=latent))
+        if target.fuses(spec) and shape.races:
+            plain, paged = (crossover.length(target, shape, n, True) for n in (0, BLOCK_TOKENS))
+            kind = "sliding" if spec.retention.bounded else "global"
+            lines.append(
+                f"- Race: {kind} layers gather from {plain} new tokens, in a pool from {paged}"
+            )
+    return lines
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     model = read_model(args.model)
     context = longest_context(model, args.context)
     _progress("self-test")
-    tested = partial(targets.resolve, args.target, list(map(Use.of, model.layout.kinds)))
+    tested = partial(targets.resolve, args.target, list(map(LayerCase.of, model.layout.kinds)))
     target, tuning_lines = tested(), []
     if args.tune:
         if not isinstance(target, KernelTarget):
