@@ -147,6 +147,7 @@ def install():
         _extents[raw_view(allocation.whole).ctypes.data] = allocation.whole.shape
         return allocation
 
+    tracing.stop_fusing()
     mx.fast.metal_kernel, KernelTarget.allocate = Kernel, allocating
     KernelTarget.compile = staticmethod(tracing.compiled)
     kvcache.targets.available = lambda name: name == "metal" or available(name)

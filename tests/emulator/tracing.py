@@ -7,7 +7,6 @@ So whatever the function's Python reads is frozen, as on a GPU.
 
 import ctypes
 import threading
-from functools import partial
 from pathlib import Path
 
 import mlx.core as mx
@@ -22,15 +21,10 @@ class _Now(threading.local):
 now = _Now()
 
 
-def _unfused(trace, *args):
+def stop_fusing():
     """On a CPU, each fused kernel costs a second of the C++ compiler. Only C++ has this switch."""
-    library = ctypes.CDLL(str(Path(mx.__file__).parent / "lib/libmlx.so"))
-    set_mode, no_fuse, enabled = library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE, 2, 3
-    try:
-        set_mode(no_fuse)
-        return trace(*args)
-    finally:
-        set_mode(enabled)
+    library, no_fuse = ctypes.CDLL(str(Path(mx.__file__).parent / "lib/libmlx.so")), 2
+    library._ZN3mlx4core16set_compile_modeENS0_11CompileModeE(no_fuse)
 
 
 def _zeros(options):
@@ -65,7 +59,7 @@ def compiled(function):
         scripts[_key(args)] = launches, [places.get(id(x)) for x in _leaves(traced)]
         return traced
 
-    trace = partial(_unfused, mx.compile(body))
+    trace = mx.compile(body)
 
     def call(*args):
         if _key(args) not in scripts:
