@@ -14,8 +14,9 @@ HERE = Path(__file__).parent
 BUILD = HERE.parent.parent / "build" / "emulator"
 COMPILER = os.environ.get("CXX", "g++")
 SANITIZE = os.environ.get("KVCACHE_TEST_SANITIZE") == "1"
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"]
+FLAGS = ["-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off"]
 FLAGS += ["-Wno-attributes", "-Wno-unknown-pragmas", "-fno-gnu-unique", "-Werror=narrowing"]
+FLAGS += ["-march=native"]  # Or each fused multiply-add is a call.
 if SANITIZE:
     FLAGS += [
         "-g1",
@@ -38,15 +39,15 @@ extern "C" __attribute__((no_sanitize("address", "undefined"))) void poison() {{
 """
 
 
-def _build(text, mode=ctypes.RTLD_LOCAL):
-    digest = hashlib.sha256(repr((text, FLAGS, COMPILER)).encode()).hexdigest()[:24]
+def _build(text, level, mode=ctypes.RTLD_LOCAL):
+    digest = hashlib.sha256(repr((text, level, FLAGS, COMPILER)).encode()).hexdigest()[:24]
     library = BUILD / f"{digest}.so"
     if not library.exists():
         BUILD.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=BUILD) as folder:
             source = library.with_suffix(".cpp")
             source.write_text(text)
-            command = [COMPILER, *FLAGS, "-x", "c++", "-", "-o", f"{folder}/out.so"]
+            command = [COMPILER, level, *FLAGS, "-x", "c++", "-", "-o", f"{folder}/out.so"]
             environment = {k: v for k, v in os.environ.items() if k != "LD_PRELOAD"}
             done = subprocess.run(
                 command, input=text, capture_output=True, text=True, env=environment
@@ -59,7 +60,7 @@ def _build(text, mode=ctypes.RTLD_LOCAL):
 
 @cache
 def runtime():
-    library = _build((HERE / "runtime.cpp").read_text(), ctypes.RTLD_GLOBAL)
+    library = _build((HERE / "runtime.cpp").read_text(), "-O1", ctypes.RTLD_GLOBAL)
     library.emulator_run.restype = ctypes.c_char_p
     return library
 
@@ -90,4 +91,5 @@ def compile_kernel(source):
     )
     entry = _ENTRY.format(name=name, arguments=", ".join(arguments))
     shim = (HERE / "metal_shim.h").read_text().replace("#pragma once", "")
-    return Compiled(source, _build(shim + body + entry), buffers)
+    # Kernels spend their time in the runtime, so optimizing them costs more than it saves.
+    return Compiled(source, _build(shim + body + entry, "-Og"), buffers)

@@ -135,24 +135,14 @@ struct simdgroup_matrix {
   float2& thread_elements() { return elements; }
 };
 
-// The layout is the one in BaseMMAFrag::get_coord of MLX's steel kernels: the bits of a lane are,
-// from the highest, row, column, row, row, column.
+extern "C" void emulator_multiply(const float2* a, const float2* b, float2* sum, int site);
+
 inline void simdgroup_multiply_accumulate(
     simdgroup_matrix<float, 8, 8>& d,
     simdgroup_matrix<float, 8, 8> a,
     simdgroup_matrix<float, 8, 8> b,
     simdgroup_matrix<float, 8, 8> c,
     int site = __builtin_LINE()) {
-  uint lane, words[4] = {
-      as_type<uint>(a.elements.x), as_type<uint>(a.elements.y),
-      as_type<uint>(b.elements.x), as_type<uint>(b.elements.y)};
-  const auto all = emulator_exchange(words, site, &lane);
-  const uint row_bits = lane & 0b10110, column_bits = lane & 0b01001;
+  emulator_multiply(&a.elements, &b.elements, &c.elements, site);
   d = c;
-  for (int k = 0; k < 8; k++) {
-    const float left = as_type<float>(all[row_bits | (k & 4) << 1 | (k & 2) >> 1][k & 1]);
-    const uint* right = all[column_bits | (k & 4) << 2 | (k & 3) << 1];
-    d.elements.x = fma(left, as_type<float>(right[2]), d.elements.x);
-    d.elements.y = fma(left, as_type<float>(right[3]), d.elements.y);
-  }
 }

@@ -6,6 +6,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -138,6 +139,26 @@ extern "C" const unsigned (*emulator_exchange(const unsigned* words, int site, u
   memcpy(set[*lane], words, 16);
   pause(EXCHANGING, site);
   return set;
+}
+
+// A lane holds two elements of each 8 x 8 matrix. The layout is the one in BaseMMAFrag::get_coord of
+// MLX's steel kernels: the bits of a lane are, from the highest, row, column, row, row, column.
+extern "C" void emulator_multiply(const float* a, const float* b, float* sum, int site) {
+  unsigned lane, words[4];
+  memcpy(words, a, 8);
+  memcpy(words + 2, b, 8);
+  const auto all = (const float (*)[4])emulator_exchange(words, site, &lane);
+  const unsigned row_bits = lane & 0b10110, column_bits = lane & 0b01001;
+  float x = sum[0], y = sum[1];
+#pragma GCC unroll 8
+  for (int k = 0; k < 8; k++) {
+    const float left = all[row_bits | (k & 4) << 1 | (k & 2) >> 1][k & 1];
+    const float* right = all[column_bits | (k & 4) << 2 | (k & 3) << 1];
+    x = std::fma(left, right[2], x);
+    y = std::fma(left, right[3], y);
+  }
+  sum[0] = x;
+  sum[1] = y;
 }
 
 extern "C" void emulator_barrier(int site) { pause(AT_BARRIER, site); }
