@@ -28,7 +28,7 @@ _TOP = {
     **dict.fromkeys(["video_token_id", "video_token_index"], VIDEO),
     **{"vision_start_token_id": START, "vision_end_token_id": END, "audio_token_id": AUDIO},
     **{"vocab_size": VOCABULARY, "eos_token_id": [], "pad_token_id": 0},
-    "projector_hidden_size": 32,
+    **{"projector_hidden_size": 32, "spatial_merge_size": 2, "audio_config": None},
 }
 _TEXT = {
     **dict.fromkeys(["hidden_size", "intermediate_size", "block_dim", "block_ff_dim"], 64),
@@ -48,6 +48,7 @@ _MROPE = {"rope_scaling": {"type": "default", "mrope_section": [4, 2, 2]}}
 _EXPERTS = {
     **{"num_experts": 4, "num_experts_per_tok": 2, "decoder_sparse_step": 1, "mlp_only_layers": []},
     **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 32),
+    "norm_topk_prob": True,
 }
 _QWEN3_5 = {
     **dict.fromkeys(["linear_num_key_heads", "full_attention_interval"], 2),
@@ -59,7 +60,17 @@ _QWEN3_5 = {
     },
 }
 _GEMMA = {"sliding_window": WINDOW, "sliding_window_pattern": 2}
-_GEMMA4 = _GEMMA | {"model_type": "gemma4_text", "global_head_dim": 32, "tie_word_embeddings": True}
+_GEMMA4 = _GEMMA | {
+    **{"model_type": "gemma4_text", "global_head_dim": 32, "tie_word_embeddings": True},
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1e6,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
 _MINISTRAL = {
     **{"model_type": "ministral3", "sliding_window": WINDOW},
     "layer_types": ["sliding_attention", "full_attention"],
@@ -75,7 +86,7 @@ _GEMMA4_VISION = {"pooling_kernel_size": 2, "position_embedding_size": 16}
 FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any], str]] = {
     "gemma3": (
         "gemma3",
-        _GEMMA | {"model_type": "gemma3_text", "mm_tokens_per_image": 9},
+        _GEMMA | {"model_type": "gemma3_text", "mm_tokens_per_image": 9, "rope_theta": 1e6},
         {"model_type": "siglip_vision_model"},
         "square",
     ),

@@ -12,6 +12,7 @@ from tiny_vlms import Prompt, fed
 
 import kvcache.lm
 from kvcache.lm.hooks import attachment_of
+from kvcache.model.images import ImagePrompt
 
 TEXT = [(7 * i + 1) % 89 + 1 for i in range(64)]
 FORCED = 7
@@ -136,12 +137,15 @@ def prefilled(runner: Any, prompt: Prompt, most: int = 2048) -> tuple[mx.array, 
         image._replace(load=lambda image=image: read.append(1) or image.load())
         for image in prompt.images
     ]
-    own = runner.prompt(prompt.tokens, images)
-    cache = own.open()
-    n_reused, n_tokens = cache.offsets[0], len(prompt.tokens)
-    while (stop := own.chunk_end(cache.offsets[0], most)) < n_tokens:
-        own.feed(cache, stop, drops_logits=True)
-    logits = own.feed(cache, n_tokens)[0, 0]
+    own, tokens = ImagePrompt(runner, prompt.tokens, images), mx.array([prompt.tokens])
+    own.resume(cache := runner.open(own.key))
+    n_reused = cache.offsets[0]
+    while (start := cache.offsets[0]) < tokens.size:
+        stop = own.chunk_end(start, min(start + most, tokens.size))
+        if own.has_image(start, stop):
+            own.feed(runner, cache, stop)
+        else:
+            logits = runner.forward(cache, tokens[:, start:stop])[0, -1]
     runner.release(cache, own.key)
     return logits, cache, n_reused, len(read)
 

@@ -6,7 +6,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import utils
 
-from . import private
+from . import hosts, private
+
+INSTALL = 'For models that take images, install kvcache with its "vlm" extra.'
 
 
 def weight_bytes(name: str, is_adapter: bool = False) -> int:
@@ -19,12 +21,44 @@ def weight_bytes(name: str, is_adapter: bool = False) -> int:
     return sum(file.stat().st_size for file in files)
 
 
+def lm_has_code(config: dict[str, Any]) -> bool:
+    try:
+        return "model_file" in config or bool(private.model_classes(config))
+    except ValueError:
+        return False
+
+
+def needs_vlm(config: dict[str, Any]) -> bool:
+    """Whether it takes images, and mlx-lm has no code for them."""
+    if not config.get("vision_config"):
+        return False
+    return not lm_has_code(config) or private.image_processor(config) is None
+
+
 def load_weights(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> Any:
-    model, _ = utils.load_model(private.model_folder(name), trust_remote_code=trust_remote_code)
+    """By mlx-lm wherever it can, since prompts on disk are stored under its weights' name."""
+    folder = private.model_folder(name)
+    if needs_vlm(config := utils.load_config(folder)) and not lm_has_code(config):
+        if "mlx_vlm" not in hosts.installed():
+            raise ValueError(f"mlx-lm has no model of the type {config['model_type']}. {INSTALL}")
+        from .vlm.loading import load_whole
+
+        return load_whole(folder, adapter, trust_remote_code)
+    model, _ = utils.load_model(folder, trust_remote_code=trust_remote_code)
     if adapter is not None:
         model = utils.load_adapters(model, adapter)
         model.eval()
     return model
+
+
+def load_tower(name: str, trust_remote_code: bool = False) -> Any:
+    """What load_weights() leaves out of a model that takes images, or None. See vlm/lending.py."""
+    config = utils.load_config(folder := private.model_folder(name))
+    if not (needs_vlm(config) and lm_has_code(config) and "mlx_vlm" in hosts.installed()):
+        return None
+    from .vlm import loading
+
+    return loading.load_tower(folder, trust_remote_code)
 
 
 def load_shard(name: str, pipeline: bool, trust_remote_code: bool) -> Any:

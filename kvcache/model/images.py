@@ -1,16 +1,26 @@
 """A prompt with images: what it is stored under, where it may be cut, and feeding a part of it."""
 
+import hashlib
 from bisect import bisect_right
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
 
-from ..pool import Lookup
-from .cache import ModelCache
 from .shifts import Shifts
+
+_OPENING = 2  # Up to so many tokens before an image's first placeholder change with it.
+
+
+class ImageError(ValueError):
+    """The model cannot take an image. No cache has been changed."""
+
+
+def stand_in(digest: str) -> int:
+    """The number in a key for a hex digest. No token is negative."""
+    return -1 - int(digest[:15], 16)
 
 
 class Image(NamedTuple):
@@ -40,8 +50,8 @@ class Vision(Protocol):
 
     see_ahead: bool
     """Whether an image's tokens see each other."""
-    only_images: bool
-    """Whether text is better left to the runner's own passes."""
+    is_guest: bool
+    """Whether its passes run other code than those of text do."""
 
     def identity(self, tokens: np.ndarray, image: Image) -> str:
         """A hex digest of all that the image's rows depend on, apart from the text before it."""
@@ -56,13 +66,12 @@ class Vision(Protocol):
 
     def feed(
         self,
-        cache: ModelCache,
+        cache: Any,
         tokens: np.ndarray,
         pieces: Sequence[Piece],
         positions: np.ndarray | None,
-        drops_logits: bool,
-    ) -> mx.array:
-        """One pass. Of its logits, at least the last token's."""
+    ) -> None:
+        """One pass, whose logits nobody wants."""
 
 
 def spliced(
@@ -77,145 +86,132 @@ def spliced(
 
 
 class ImagePrompt:
-    """What Runner.prompt() gives. With no images it is a plain prompt, on any model.
+    """A prompt that has images and ends in text. It keeps no model alive.
 
-    prompt = runner.prompt(tokens, images)
-    cache = prompt.open()
-    while (stop := prompt.chunk_end(cache.offsets[0], 2048)) < len(tokens):
-        prompt.feed(cache, stop, drops_logits=True)
-    logits = prompt.feed(cache, len(tokens))
-    runner.release(cache, prompt.key)
+    cache = runner.open(prompt.key)
+    prompt.resume(cache)
+    for each chunk, which ends where chunk_end() says:
+        prompt.feed(runner, cache, stop) if prompt.has_image(start, stop) else runner.forward(...)
     """
 
-    def __init__(self, runner: Any, tokens: Sequence[int], images: Sequence[Image]) -> None:
-        self._runner, self._tokens, self._images = runner, np.array(tokens, np.int64), [*images]
+    def __init__(
+        self, runner: Any, tokens: Sequence[int], images: Sequence[Image], grid: int = 0
+    ) -> None:
+        """`runner` has a vision(). With `grid`, chunks end near its multiples, whatever has hit."""
+        self._tokens, self._images = np.array(tokens, np.int64), [*images]
         self._stops = [image.stop for image in images]
         self._encoded: dict[int, Any] = {}
         """By its start, an image that the last pass ended in."""
         for image, free in zip(images, [0, *self._stops], strict=False):
-            if not free <= image.start < image.stop <= len(tokens):
-                raise ValueError(
+            if not free <= image.start < image.stop < len(tokens):
+                raise ImageError(
                     f"An image has the tokens from {image.start:,} to {image.stop:,}, but only "
-                    f"those from {free:,} to {len(tokens):,} are left. List images in order."
+                    f"those from {free:,} to {len(tokens) - 1:,} can be its own. List images in "
+                    "order, and end the prompt with text."
                 )
-        if images:
-            self._vision: Vision = runner.vision()
-            self._vision.check(self._tokens, images)
+        try:
+            vision: Vision = runner.vision()
+            vision.check(self._tokens, images)
+        except ValueError as error:
+            raise ImageError(str(error)) from None
+        self._see_ahead = vision.see_ahead
+        # Text alone can find the rows before the first image, so they are left to its code.
+        self._cuts = [images[0].start] * vision.is_guest
+        if grid:
+            ends = map(self._outside, range(0, len(tokens), grid))
+            self._cuts = sorted({*self._cuts, *ends})
+        self._grid, self._positions = grid, self._positions_by(vision)
+        self.key = self._key_by(vision)
+        """What it is stored under. Its tokens would not do: two images of a size have the same."""
 
-    @cached_property
-    def key(self) -> list[int]:
-        """Two images of one size have the same tokens, so a negative number stands for each."""
+    def _key_by(self, vision: Vision) -> list[int]:
         key = self._tokens.copy()
         for image in self._images:
-            identity = self._vision.identity(self._tokens, image)
-            key[image.start : image.stop] = -1 - int(identity[:15], 16)
+            key[image.start : image.stop] = stand_in(vision.identity(self._tokens, image))
+        # Rounding follows all of a chunk, so on a grid it is shared whole or not at all.
+        for start, stop in pairwise([*self._cuts, len(key)] if self._grid else ()):
+            if self.has_image(start, stop + 1):
+                key[start] = stand_in(hashlib.sha256(key[start:stop].tobytes()).hexdigest())
         return key.tolist()
 
-    def _uncut(self, offset: int) -> Image | None:
-        """The image that a cut here would part, if its tokens see each other."""
-        later = self._images[bisect_right(self._stops, offset) :]
-        return later[0] if later and later[0].start < offset and self._vision.see_ahead else None
-
-    def end_before(self, offset: int) -> int:
-        """The last offset up to this one at which a chunk or a hit may end."""
-        return image.start if (image := self._uncut(offset)) else offset
-
-    def chunk_end(self, start: int, most: int) -> int:
-        """Where a chunk from `start` ends. Only an image that cannot be cut has over `most`."""
-        stop = min(start + most, len(self._tokens))
-        if (image := self._uncut(stop)) is None:
-            return stop
-        return image.start if image.start > start else image.stop
-
-    def lookup(self, reserve: int = 0, namespace: Hashable = None) -> Lookup:
-        found = self._runner.lookup(self.key, reserve, namespace)
-        while image := self._uncut(found.n_reused):
-            found = self._runner.lookup(*self._short_of(image, reserve), namespace)
-        return found
-
-    def _short_of(self, image: Image, reserve: int) -> tuple[list[int], int]:
-        return self.key[: image.start + 1], reserve and reserve + len(self.key) - image.start - 1
-
-    def open(self, namespace: Hashable = None, reserve: int = 0) -> ModelCache:
-        """Runner.open(), on a prefix that the model can go on from."""
-        cache = self._runner.open(self.key, namespace, reserve)
-        while image := self._uncut(cache.offsets[0]):
-            del cache  # It holds a reservation.
-            key, more = self._short_of(image, reserve)
-            cache = self._runner.open(key, namespace, more)
-            cache.end_prompt(0, len(self.key), guessed=False)
-        cache.shifts = (self._shifts,)
-        return cache
-
-    @cached_property
-    def _positions(self) -> np.ndarray | None:
-        """`[axes, tokens + 1]`."""
+    def _positions_by(self, vision: Vision) -> np.ndarray | None:
+        """`[axes, tokens]`."""
         parts, done, position = [], 0, 0
         for image in self._images:
-            if (own := self._vision.positions(self._tokens, image)) is None:
+            if (own := vision.positions(self._tokens, image)) is None:
                 return None
             text = np.arange(position, first := position + image.start - done)
             parts += [np.tile(text, (len(own), 1)), first + own[:, :-1]]
             done, position = image.stop, first + own[0, -1]
-        if not parts:
-            return None
-        text = position + np.arange(len(self._tokens) + 1 - done)
+        text = position + np.arange(len(self._tokens) - done)
         return np.concatenate([*parts, np.tile(text, (len(parts[0]), 1))], axis=1)
 
-    @cached_property
-    def _shifts(self) -> Shifts:
-        if (positions := self._positions) is None:
-            return Shifts()
-        return Shifts().then((stop, int(positions[0, stop]) - stop) for stop in self._stops)
+    def _overlapping(self, start: int, stop: int) -> list[Image]:
+        return [x for x in self._images[bisect_right(self._stops, start) :] if x.start < stop]
 
-    def feed(self, cache: ModelCache, stop: int, drops_logits: bool = False) -> mx.array:
-        """Bring a one-row cache that holds a prefix up to `stop`. Gives `[1, 1, vocabulary]`.
+    def has_image(self, start: int, stop: int) -> bool:
+        return bool(self._overlapping(start, stop))
 
-        From then on the cache knows its positions, and Runner.forward() can go on from it.
-        """
-        start = cache.offsets[0]
-        if cache.n_rows != 1 or not start < stop <= len(self._tokens):
+    def _uncut(self, offset: int) -> Image | None:
+        """The image that a cut here would part, if its tokens see each other."""
+        return next(iter(self._overlapping(offset, offset)), None) if self._see_ahead else None
+
+    def _outside(self, offset: int) -> int:
+        return image.start if (image := self._uncut(offset)) else offset
+
+    def hit_end(self, offset: int) -> int:
+        """The last offset up to this one from which the prompt can go on."""
+        if self._grid:
+            return self._cuts[bisect_right(self._cuts, offset) - 1]
+        return self._outside(offset)
+
+    def chunk_end(self, start: int, stop: int) -> int:
+        """Where a chunk from `start` ends, that would end at `stop` if it were all text."""
+        if start >= (last := len(self._tokens) - 1):
+            return stop
+        stop = min([last, *[stop] * (not self._grid), *(cut for cut in self._cuts if cut > start)])
+        if (image := self._uncut(stop)) is None:
+            return stop
+        return image.start if image.start > start else image.stop
+
+    @property
+    def branches(self) -> list[int]:
+        """Where other prompts may leave this one: with another last image, or another question."""
+        last = self._images[-1]
+        return [self._outside(max(last.start - _OPENING, 0)), last.stop]
+
+    def resume(self, cache: Any) -> None:
+        """Tell a one-row cache that holds a prefix where the text after each image stands."""
+        if (positions := self._positions) is not None:
+            changes = ((stop, int(positions[0, stop]) - stop) for stop in self._stops)
+            cache.shifts = (Shifts().then(changes),)
+
+    def feed(self, runner: Any, cache: Any, stop: int) -> None:
+        """Bring such a cache up to `stop`, by a chunk that has an image."""
+        (start,), vision = cache.offsets, runner.vision()
+        if image := self._uncut(start) or self._uncut(stop):
             raise ValueError(
-                f"A cache of {cache.offsets} tokens cannot be fed up to {stop:,} of "
-                f"{len(self._tokens):,}. It must be one row, with fewer tokens than that."
+                f"The tokens from {image.start:,} to {image.stop:,} see each other, so no pass can "
+                f"go from {start:,} to {stop:,}. Use hit_end() and chunk_end()."
             )
-        for offset in start, stop:
-            if image := self._uncut(offset):
-                raise ValueError(
-                    f"The tokens from {image.start:,} to {image.stop:,} see each other, so no pass "
-                    f"can begin or end at {offset:,}. Use end_before() and chunk_end()."
-                )
-        images = [image for image in self._images if image.start < stop and start < image.stop]
-        cuts = {start, stop}
-        if images and self._vision.only_images:
-            cuts |= {max(images[0].start, start), min(images[-1].stop, stop)}
-        # First, so that an image which cannot be read leaves the cache as it was.
-        self._encoded = {image.start: self._encode(image) for image in images}
-        for end in sorted(cuts)[1:]:
-            logits = self._pass(cache, end, images, drops_logits or end < stop)
-        self._encoded = {x.start: self._encoded[x.start] for x in images if x.stop > stop}
-        return logits[:, -1:]
-
-    def _encode(self, image: Image) -> Any:
-        known = self._encoded.get(image.start)
-        return self._vision.encode(self._tokens, image) if known is None else known
-
-    def _pass(
-        self, cache: ModelCache, stop: int, images: Sequence[Image], drops_logits: bool
-    ) -> mx.array:
-        start, pieces = cache.offsets[0], []
-        for image in images:
+        pieces = []
+        for image in self._overlapping(start, stop):
             first, last = max(image.start, start), min(image.stop, stop)
-            if first < last:
-                rows = slice(first - image.start, last - image.start)
-                pieces.append(
-                    Piece(self._encoded[image.start], rows, slice(first - start, last - start))
-                )
-        tokens, cache.shifts = self._tokens[start:stop], (self._shifts,)
-        if not pieces:
-            return self._runner.forward(cache, mx.array(tokens[None], mx.uint32), drops_logits)
+            rows = slice(first - image.start, last - image.start)
+            pieces.append(
+                Piece(self._encode(vision, image), rows, slice(first - start, last - start))
+            )
+            self._encoded = {image.start: pieces[-1].encoded} if image.stop > stop else {}
         positions = None if self._positions is None else self._positions[:, start:stop]
         try:
-            return self._vision.feed(cache, tokens, pieces, positions, drops_logits)
+            vision.feed(cache, self._tokens[start:stop], pieces, positions)
         finally:  # A pass forgets the shifts that lie ahead of it.
-            cache.shifts = (self._shifts,)
+            self.resume(cache)
+
+    def _encode(self, vision: Vision, image: Image) -> Any:
+        if image.start in self._encoded:
+            return self._encoded[image.start]
+        try:
+            return vision.encode(self._tokens, image)
+        except ValueError as error:
+            raise ImageError(str(error)) from None

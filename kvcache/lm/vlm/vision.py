@@ -1,4 +1,4 @@
-"""Images by mlx-vlm's vision towers, one at a time, for Runner.prompt()."""
+"""Images by mlx-vlm's vision towers, one at a time, for an ImagePrompt."""
 
 import hashlib
 import json
@@ -46,8 +46,8 @@ class VlmVision:
             raise ValueError(f"This model's images cannot be fed in parts, since {why}.")
         self._whole, self._runner, self._owner = whole, runner, weakref.proxy(owner)
         self._placeholders = [*placeholders]
-        self.see_ahead, self.only_images = habits.see_ahead, owner is not runner
-        self._shared = owner.weights if self.only_images else None
+        self.see_ahead, self.is_guest = habits.see_ahead, owner is not runner
+        self._shared = owner.weights if self.is_guest else None
         self._tower = nn.Module()
         dict.update(self._tower, {k: v for k, v in whole.items() if v is not runner.model})
         self._tower.config = whole.config
@@ -126,8 +126,7 @@ class VlmVision:
         tokens: np.ndarray,
         pieces: Sequence[Piece],
         positions: np.ndarray | None,
-        drops_logits: bool,
-    ) -> mx.array:
+    ) -> None:
         self._owner.check(cache)
         if self._shared not in (None, self._owner.weights):
             raise ValueError(
@@ -150,10 +149,9 @@ class VlmVision:
         if hasattr(self._runner.model, "bidirectional_image_token_id"):
             given["has_image_tokens"] = True
         plainly = partial(self._call, cache, ids, given, arguments.runs(visual))
-        logits = self._runner.run(cache, len(tokens), plainly, drops_logits)
-        if self.only_images:  # The owner's modules cannot replay what these were given.
+        self._runner.run(cache, len(tokens), plainly, drops_logits=True)
+        if self.is_guest:  # The owner's modules cannot replay what these were given.
             cache.settle(cache.state._replace(histories=((),) * len(cache.state.histories)))
-        return logits
 
     def _call(self, cache: ModelCache, ids: mx.array, given: Arguments, spans: Any) -> mx.array:
         run, habits = cache.current, self._runner.profile.images
