@@ -17,6 +17,7 @@ from .spec.layout import MAX_ROWS, Layout, PerLayer, PerLayerOrNone
 from .spec.lengths import SequenceLengths
 from .spec.origin import Origin
 from .spec.retention import MAX_TOKENS
+from .step import sparse
 from .step.call import gather
 from .step.planner import Planner
 from .step.step import Extended, Step
@@ -57,9 +58,12 @@ class KVCache:
         reserve: Start with room for this many tokens and grow. None allocates everything now.
         value_dim: The size of a value, if not `head_dim`.
         key_bits, value_bits: 8 or 4 to quantize that side.
+        index_dim: The size of a sparse layer's index rows, which choose() scores.
+        index_group: How many tokens share one index row.
         target: "metal", "cuda" or "ops". By default $KVCACHE_TARGET, or else the best one here.
 
-    `n_kv_heads`, `head_dim`, `value_dim`, `window` and `keep` also take one entry per layer.
+    `n_kv_heads`, `head_dim`, `value_dim`, `window`, `keep` and `index_dim` also take one entry
+    per layer.
     """
 
     metadata: dict[str, str]
@@ -85,6 +89,8 @@ class KVCache:
         value_dim: PerLayerOrNone = None,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        index_dim: PerLayerOrNone = None,
+        index_group: int = 1,
         target: str | None = None,
     ) -> None:
         layout = Layout(
@@ -98,6 +104,8 @@ class KVCache:
             dtype=dtype,
             key_bits=key_bits,
             value_bits=value_bits,
+            index_dim=index_dim,
+            index_group=index_group,
         )
         capacity = integer("capacity", capacity, 1, MAX_TOKENS)
         reserve = None if reserve is None else integer("reserve", reserve, 1)
@@ -276,9 +284,76 @@ class KVCache:
         how = {"scale": scale, "softcap": softcap, "sinks": sinks, "latent": latent}
         return self._planner.call(Step.attend, layer, (queries, keys, values), lengths, how)
 
+    def append_index(
+        self,
+        layer: int,
+        rows: mx.array,
+        *,
+        summarize: sparse.Summarize | None = None,
+        lengths: Lengths = None,
+    ) -> None:
+        """Store a sparse layer's index rows, `[batch, 1, tokens, index_dim]`: see choose()."""
+        stores = sparse.index_write(self._store.layout, len(self._seq_lens.offsets), layer, rows)
+        how = {"summarize": summarize}
+        self._planner.call(Step.append_index, layer, (rows,), lengths, how, stores)
+
+    def choose(
+        self,
+        layer: int,
+        queries: mx.array,
+        rows: mx.array,
+        k: int,
+        *,
+        weights: mx.array | None = None,
+        block: int | None = None,
+        local: int = 0,
+        summarize: sparse.Summarize | None = None,
+        lengths: Lengths = None,
+    ) -> mx.array:
+        """Append index `rows`, score the index, and give each query's `k` best blocks of tokens.
+
+        `queries` is `[batch, index heads, tokens, index_dim]`. With `weights`, which broadcast to
+        `[batch, index heads, tokens]`, a row scores the weighted sum of the heads' positive
+        products, and there is one list. Without, each head makes a list by its own products.
+        A `block` of tokens scores what its best row does, and the newest `local` always win.
+
+        The result is `[batch, lists, tokens, k]`, ascending and padded with -1. With an
+        `index_group`, blocks are groups, and one more entry names the query's unfinished one.
+        `summarize(groups, firsts)` then turns `[batch, 1, tokens, index_group, index_dim]` rows,
+        which begin at the `[batch, tokens]` positions, into `[batch, 1, tokens, index_dim]`.
+        """
+        stores = sparse.index_write(self._store.layout, len(self._seq_lens.offsets), layer, rows)
+        how = {"weights": weights, "block": block, "local": local, "summarize": summarize}
+        return self._planner.call(Step.choose, layer, (queries, rows, k), lengths, how, stores)
+
+    def attend_chosen(
+        self,
+        layer: int,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        chosen: mx.array,
+        *,
+        block: int = 1,
+        scale: float | None = None,
+        lengths: Lengths = None,
+        softcap: float | None = None,
+        sinks: mx.array | None = None,
+        latent: bool = False,
+    ) -> mx.array:
+        """attend() on a global layer, where each query reads only the tokens on its list.
+
+        `chosen` holds integers, `[batch, 1 or n_kv_heads, tokens, any]`. Entry e stands for the
+        `block` tokens from `e * block`. Negative entries and tokens after the query are ignored.
+        """
+        stores = index("layer", layer, self._store.layout.n_layers), (keys, values)
+        how = {"block": block, "scale": scale, "softcap": softcap, "sinks": sinks, "latent": latent}
+        arrays = queries, keys, values, chosen
+        return self._planner.call(Step.attend_chosen, layer, arrays, lengths, how, stores)
+
     def layer(self, layer: int) -> "LayerView":
         """One layer's shape, offsets and state, and a way to attend to its keys by hand."""
-        return LayerView(self, index("layer", layer, len(self._seq_lens.layers)))
+        return LayerView(self, index("layer", layer, self._layout.n_layers))
 
     def run_step(self, forward: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Step.run() for a `forward` that gives every layer its tokens by attend() or append()."""
@@ -292,7 +367,7 @@ class KVCache:
         `row` picks one sequence, as a batch of one. Rows of different lengths need it.
         """
         store, seq_lens = self._store, self._seq_lens
-        layer = index("layer", layer, len(seq_lens.layers))
+        layer = index("layer", layer, store.layout.n_layers)
         if seq_lens.interrupted is not None:
             self._seq_lens.require_whole("be read")
         refuse_transforms()
@@ -493,6 +568,10 @@ class LayerView:
         self.window, self.keep = spec.retention.window, spec.retention.keep
 
     @property
+    def index_dim(self) -> int | None:
+        return self._cache._layout.index_dim(self._layer)
+
+    @property
     def offsets(self) -> tuple[int, ...]:
         """Per row, the tokens that this layer has had, those of an unfinished step included."""
         return self._cache._seq_lens.layers[self._layer].held
@@ -500,7 +579,8 @@ class LayerView:
     @property
     def nbytes(self) -> int:
         """On a pool, this counts a shared block once for each row that holds it."""
-        return self._cache._store.layer_bytes(self._layer)
+        store = self._cache._store
+        return sum(map(store.layer_bytes, store.layout.with_companions(self._layer)))
 
     @property
     def fused(self) -> bool:
@@ -513,7 +593,11 @@ class LayerView:
         """An array whose evaluation finishes this layer's pending work."""
         store = self._cache._store
         with store.guard:  # On a pool, another thread's is lazy until it lets go.
-            return store.regions[self._layer].allocation.ticket
+            own, *more = (
+                store.regions[layer].allocation.ticket
+                for layer in store.layout.with_companions(self._layer)
+            )
+            return mx.depends([own], more)[0] if more else own
 
     def extend(self, keys: mx.array, values: mx.array, lengths: Lengths = None) -> Extended:
         """Step.extend(), in the step that the call implies."""

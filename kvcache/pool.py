@@ -85,6 +85,8 @@ class Pool:
         value_dim: PerLayerOrNone = None,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        index_dim: PerLayerOrNone = None,
+        index_group: int = 1,
         target: str | None = None,
     ) -> None:
         self._layout = layout = Layout(
@@ -98,6 +100,8 @@ class Pool:
             dtype=dtype,
             key_bits=key_bits,
             value_bits=value_bits,
+            index_dim=index_dim,
+            index_group=index_group,
         )
         self._capacity = integer(
             "capacity", MAX_TOKENS if capacity is None else capacity, 1, MAX_TOKENS

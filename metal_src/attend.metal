@@ -6,6 +6,8 @@
 //
 // What all its columns see goes through the unmasked sweep. The few tokens at the two edges (see
 // share.h) are added one by one, only to the queries that see them, so a NaN there reaches no other.
+//
+// With KV_BLOCK, a query's history is the blocks on its list in `chosen`, and there are no edges.
 #include "edge.h"
 #include "sweep.h"
 
@@ -31,11 +33,18 @@ KERNEL_BODY {
 #else
     kv::Sequence sequence = kv::open_sequence(plan, share.row, share.head, storage_shape);
 #endif
-    sequence.phase += share.gap;
+    const device uint8_t* records = kv::readable(storage) + kv::first_record(sequence) * KV_RECORD;
     const int begin = share.split * plan[kv::SPLIT_TOKENS];
+#if KV_BLOCK
+    const int end = share.n_new == 0 ? 0 : min(begin + plan[kv::SPLIT_TOKENS], chosen_shape[3] * KV_BLOCK);
+    const int64_t lists = int64_t(share.row) * chosen_shape[1] + min(share.head, chosen_shape[1] - 1);
+    const device int* list = chosen + (lists * chosen_shape[2] + kv::column_of(share, 0).query) * chosen_shape[3];
+    const kv::History history = {records, sequence, end, places, list, share.start};
+#else
+    sequence.phase += share.gap;
     const int end = share.n_new == 0 ? 0 : min(begin + plan[kv::SPLIT_TOKENS], share.start - share.gap);
-    const kv::History history = {
-        kv::readable(storage) + kv::first_record(sequence) * KV_RECORD, sequence, end, places};
+    const kv::History history = {records, sequence, end, places};
+#endif
     kv::Cursor cursor; // The first tokens arrive while the queries are staged.
     kv::seek(cursor, history, begin, coord);
     for (int c = coord.simdgroup; c < KV_COLUMNS; c += KV_SIMDGROUPS) {
@@ -104,7 +113,11 @@ KERNEL_BODY {
   for (int c = simdgroup; c < share.n_columns; c += KV_SIMDGROUPS) {
     const kv::Column column = kv::column_of(share, c);
     const int position = start + column.query;
+#if KV_BLOCK
+    const bool has_edges = false;
+#else
     const bool has_edges = column.query < count && edges.first < share.n_old + share.n_new;
+#endif
     float products = 0.0f;
     if (has_edges) {
       const device kv::Element* query =

@@ -1,6 +1,7 @@
 // Copy tokens out as dense arrays, oldest first. A simdgroup takes KV_BATCH tokens of one head.
 //
 // With KV_NEW, the call's own tokens come from its inputs, as storage would give them back.
+// With KV_LISTED, they are those at `positions`, and a position that the row lacks gives zeros.
 // With KV_SCREEN, what is not finite comes out as zero and is reported: see kvcache/step/attention.py.
 #include "batch.h"
 
@@ -26,6 +27,15 @@ METAL_FUNC int put_plain(device Element* output, Input input, int64_t stride, in
   }
   return screened;
 }
+
+#if KV_LISTED
+template <typename S>
+METAL_FUNC void put_zeros(device Element* output, int lane) {
+  for (int d = lane; d < S::DIM; d += 32) {
+    output[d] = static_cast<Element>(0.0f);
+  }
+}
+#endif
 
 template <typename S>
 METAL_FUNC int put_decoded(device Element* output, Row<S::DIM> row, int lane) {
@@ -69,13 +79,18 @@ KERNEL_BODY {
   const int head = threadgroup_position_in_grid.y;
   const int row = threadgroup_position_in_grid.z;
   const int start = kv::plan_row(plan, row)[kv::START];
+#if KV_LISTED
+  const int length = positions_shape[2];
+#else
   const int length = start + kv::plan_row(plan, row)[kv::COUNT];
+#endif
 #if KV_PAGED
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, table, table_shape, member);
 #else
   const kv::Sequence sequence = kv::open_sequence(plan, row, head, storage_shape);
 #endif
   const int64_t strip = (int64_t(row) * plan[kv::HEADS] + head) * length;
+#if !KV_LISTED
 #if !KV_SCREEN
   if constexpr (kv::Batch<Keys, Values>::PLAIN || kv::Batch<Keys, Values>::QUANTIZED) {
 #if KV_NEW
@@ -91,11 +106,22 @@ KERNEL_BODY {
     }
   }
 #endif
+#endif
   NO_UNROLL
   for (int token = first; token < min(first + KV_BATCH, length); token++) {
     device kv::Element* key = seen_keys + (strip + token) * Keys::DIM;
     device kv::Element* value = seen_values + (strip + token) * Values::DIM;
     int screened = 0;
+#if KV_LISTED
+    const int position = positions[kv::row_offset(positions_strides, row, head, token)];
+    if (position < 0 || position >= start + kv::plan_row(plan, row)[kv::COUNT]) {
+      kv::put_zeros<Keys>(key, lane);
+      kv::put_zeros<Values>(value, lane);
+      continue;
+    }
+#else
+    const int position = token;
+#endif
 #if KV_NEW
     if (token >= start) {
       screened += kv::put_new<Keys>(
@@ -106,7 +132,7 @@ KERNEL_BODY {
     } else
 #endif
     {
-      const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, token) * KV_RECORD;
+      const device uint8_t* record = kv::readable(storage) + kv::locate(sequence, position) * KV_RECORD;
       // Both loads come before either store, which a compiler must fear could change them.
       if constexpr (Keys::BITS != 0 && Values::BITS != 0) {
         const kv::Row<Keys::DIM> key_row = kv::load_row<Keys>(record, lane);

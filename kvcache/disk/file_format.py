@@ -91,7 +91,7 @@ class Hasher:
             [s.heads, s.format.key_dim, s.format.value_dim, s.retention.window, s.retention.keep]
             for s in layout.layers
         ]
-        self._layout = [
+        self._layout: list[object] = [
             dtype_name(layout.dtype),
             layout.key_bits,
             layout.value_bits,
@@ -99,6 +99,8 @@ class Hasher:
             layers,
         ]
         """All that decides what rows hold. `rollback` does not."""
+        if companions := layout.companion_options():
+            self._layout.append(companions)
         self.models: set[str] = set()
 
     def hashes(self, key: Key, text: bytes) -> BlockHashes | None:

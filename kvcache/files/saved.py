@@ -26,7 +26,8 @@ from ..spec.retention import MAX_TOKENS, Retention
 from . import mlx_lm_files
 from .snapshot import Snapshot, records_shape
 
-VERSION = 1
+VERSION = 2
+"""A cache without companions is still saved as version 1."""
 SUFFIX = ".safetensors"
 _KEY = "kvcache"
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -61,7 +62,7 @@ def pack(saved: Snapshot) -> tuple[str, dict[str, mx.array]]:
             "Use json.dumps() for anything else."
         )
     description = {
-        "version": VERSION,
+        "version": VERSION if saved.layout.companion_options() else 1,
         "layout": saved.layout.options() | {"dtype": dtype_name(saved.layout.dtype)},
         "capacity": saved.capacity,
         "reserve": saved.reserve,

@@ -10,11 +10,12 @@ import mlx.core as mx
 from . import quantize
 from .arguments import integer, one_each
 from .formats import DTYPES, Format, dtype_name
-from .retention import MAX_TOKENS, Global, Retention, Sliding
+from .retention import MAX_TOKENS, Global, Index, Retention, Sliding
 
 MAX_LAYERS = 4096
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 65536
+MAX_INDEX_GROUP = 256
 MAX_ROWS = 65535  # CUDA's limit on a grid's height and depth
 
 PerLayer = int | Sequence[int]
@@ -33,7 +34,11 @@ class LayerSpec:
 
 
 class Layout:
-    """The spec of each layer. Layers with equal specs are of one *kind* and share their plans."""
+    """The spec of each layer. Layers with equal specs are of one *kind* and share their plans.
+
+    After the model's `n_layers` come their hidden *companions*, which hold index rows. Storage,
+    files and the disk treat those as any other layer.
+    """
 
     def __init__(
         self,
@@ -48,8 +53,10 @@ class Layout:
         dtype: mx.Dtype = mx.bfloat16,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        index_dim: PerLayerOrNone = None,
+        index_group: int = 1,
     ) -> None:
-        n_layers = integer("n_layers", n_layers, 1, MAX_LAYERS)
+        self.n_layers = n_layers = integer("n_layers", n_layers, 1, MAX_LAYERS)
         if not isinstance(dtype, mx.Dtype) or dtype not in DTYPES.values():
             error = ValueError if isinstance(dtype, mx.Dtype) else TypeError
             raise error(f"`dtype` must be mx.bfloat16, mx.float16 or mx.float32, not {dtype!r}.")
@@ -75,6 +82,13 @@ class Layout:
                 strict=True,
             )
         ]
+        self.index_group = integer("index_group", index_group, 1, MAX_INDEX_GROUP)
+        self.index_of: dict[int, int] = {}
+        """The companion that holds a layer's index rows."""
+        for layer, dim in enumerate(one_each("index_dim", index_dim, n_layers, "layer")):
+            if dim is not None:
+                self.index_of[layer] = len(specs)
+                specs.append(self._index_spec(layer, dim, windows[layer]))
         self.kinds = list(dict.fromkeys(specs))
         self.kind_of = [self.kinds.index(spec) for spec in specs]
         self.layers = [self.kinds[kind] for kind in self.kind_of]
@@ -96,33 +110,65 @@ class Layout:
         row_format = Format(self.dtype, key_dim, value_dim, self.key_bits, self.value_bits)
         return LayerSpec(integer("n_kv_heads", heads, 1, MAX_HEADS), row_format, retention)
 
+    def _index_spec(self, layer: int, dim: Any, window: int | None) -> LayerSpec:
+        """A row's halves are stored as a key and a value, which lie side by side in a record."""
+        if (dim := integer("index_dim", dim, 2, MAX_HEAD_DIM)) % 2:
+            raise ValueError(f"`index_dim` must be even, not {dim}. Pad the rows with a zero.")
+        if window is not None:
+            raise ValueError(
+                f"Layer {layer} has a window of {window:,} and index rows, which need a global "
+                "layer. Give None for its `window` or its `index_dim`."
+            )
+        return LayerSpec(1, Format(self.dtype, dim // 2, dim // 2), Index(self.index_group))
+
+    def index_dim(self, layer: int) -> int | None:
+        companion = self.index_of.get(layer)
+        return None if companion is None else 2 * self.layers[companion].format.key_dim
+
+    def with_companions(self, layer: int) -> list[int]:
+        return [layer, self.index_of[layer]] if layer in self.index_of else [layer]
+
+    def name_of(self, layer: int) -> str:
+        """For messages, to begin a sentence with."""
+        if layer < self.n_layers:
+            return f"Layer {layer}"
+        return f"The index of layer {[*self.index_of][layer - self.n_layers]}"
+
     def options(self) -> dict[str, Any]:
-        """The arguments that build this layout again, with a list only where layers differ."""
-        columns: dict[str, list[Any]] = {
-            "n_kv_heads": [spec.heads for spec in self.layers],
-            "head_dim": [spec.format.key_dim for spec in self.layers],
-            "value_dim": [spec.format.value_dim for spec in self.layers],
-            "window": [spec.retention.window for spec in self.layers],
-            "keep": [spec.retention.keep for spec in self.layers],
-        }
-        return {
-            "n_layers": len(self.layers),
-            **{name: v[0] if len(set(v)) == 1 else v for name, v in columns.items()},
+        """The arguments that build this layout again, with a list only where layers differ.
+
+        Those of companions are left out where there are none, so that such files stay version 1.
+        """
+        own = self.layers[: self.n_layers]
+        options = {
+            "n_layers": self.n_layers,
+            "n_kv_heads": _folded([spec.heads for spec in own]),
+            "head_dim": _folded([spec.format.key_dim for spec in own]),
+            "value_dim": _folded([spec.format.value_dim for spec in own]),
+            "window": _folded([spec.retention.window for spec in own]),
+            "keep": _folded([spec.retention.keep for spec in own]),
             "rollback": self.rollback,
             "dtype": self.dtype,
             "key_bits": self.key_bits,
             "value_bits": self.value_bits,
         }
+        return options | self.companion_options()
+
+    def companion_options(self) -> dict[str, Any]:
+        if not self.index_of:
+            return {}
+        dims = _folded([*map(self.index_dim, range(self.n_layers))])
+        return {"index_dim": dims, "index_group": self.index_group}
 
     def difference(self, other: "Layout") -> str | None:
         """How `other` differs, in words, or None if the two store tokens alike."""
-        if self.layers == other.layers:
+        if self.layers == other.layers and self.index_of == other.index_of:
             return None
-        theirs = other.options()
+        mine, theirs = self.options(), other.options()
         return ", ".join(
-            f"{name} {_show(value)} against {_show(theirs[name])}"
-            for name, value in self.options().items()
-            if value != theirs[name]
+            f"{name} {_show(mine.get(name))} against {_show(theirs.get(name))}"
+            for name in mine | theirs
+            if mine.get(name) != theirs.get(name)
         )
 
     def nbytes(self, capacity: int, n_rows: int = 1) -> int:
@@ -145,6 +191,10 @@ def _dim(name: str, value: Any, bits: int | None) -> int:
             f"up to {quantize.MAX_DIM}. Leave that side unquantized."
         )
     return dim
+
+
+def _folded(values: list[Any]) -> Any:
+    return values[0] if len(set(values)) == 1 else values
 
 
 def _show(value: Any) -> str:

@@ -85,7 +85,10 @@ class SequenceLengths:
         elif self.interrupted is not None:
             problem = f"A write to layer {self.interrupted} was interrupted"
         elif 0 < len(self.ahead) < len(self.layers):
-            problem = f"Only {len(self.ahead)} of {len(self.layers)} layers have this step"
+            own = {i for i, lens in enumerate(self.layers) if not lens.retention.companion}
+            problem = f"Only {len(self.ahead & own)} of {len(own)} layers have this step"
+            if own <= self.ahead:
+                problem = "Some layers lack this step's index rows"
         elif self.ahead or self.prepared:
             problem = "A step has not been committed"
         else:

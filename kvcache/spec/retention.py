@@ -27,6 +27,8 @@ class Retention(ABC):
     """Tokens held behind the window. A fused step overwrites these while it reads the rest."""
     bounded: ClassVar[bool]
     """Whether the layer stops growing. One that does not is limited by `capacity`."""
+    companion: ClassVar[str] = ""
+    """What such a layer holds, if it is a hidden companion of one of the model's."""
 
     def evicts(self, n_tokens: int) -> bool:
         """Whether the last of so many tokens no longer sees them all."""
@@ -118,6 +120,21 @@ class Sliding(Retention):
         # all but the part-filled ones at its ends and at those of a write.
         ring = n_blocks(self.keep) + n_blocks(self.span + self.slack) + 4
         return min(Global().blocks_to_reach(offset, stop), ring)
+
+
+@dataclass(frozen=True)
+class Index(Global):
+    """A sparse layer's index rows, one for each token.
+
+    A model that has one for each `group` of tokens keeps it in the place of the group's last token,
+    whose own row nothing needs again. So a trim into a group finds all that it has to go on from:
+
+        group 4    position  0   1   2   3         4   5
+                   holds     r0  r1  r2  r0 to r3  r4  r5
+    """
+
+    group: int = 1
+    companion = "index rows"
 
 
 def retention_of(window: int | None, keep: int = 0, rollback: int = 0) -> Retention:

@@ -26,6 +26,10 @@ watcher: ContextVar[Callable[["Call", Plan], None] | None] = ContextVar("watcher
 """Is shown every call that is planned."""
 
 
+def is_heavy(n_tokens: int, counts: Sequence[int]) -> bool:
+    return n_tokens > SHORT_TOKENS and sum(counts) >= _HEAVY_TOKENS
+
+
 class Call:
     """For layers that stand at `before`. Nothing is written until write(), extend() or attend()."""
 
@@ -44,9 +48,7 @@ class Call:
         self.n_tokens, self.scoring = signature.n_tokens, signature.scoring
         self.writes = signature.has_keys and any(counts)
         self.after = before.advanced(counts) if self.writes else before
-        self.is_heavy = self.n_tokens > SHORT_TOKENS and sum(counts) >= _HEAVY_TOKENS
-        self.is_plain = not (self.is_heavy or signature.casts)
-        self.running: list[mx.array] = []
+        self.is_plain = not (is_heavy(self.n_tokens, counts) or signature.casts)
         self._shared: dict[object, mx.array] = {}
         self.fused: Fused | None = self._fused() if self._fuses() else None
         if (watch := watcher.get()) is not None:

@@ -18,12 +18,14 @@ from .. import targets
 from ..errors import StepError
 from ..spec.arguments import index
 from ..storage.store import Store
-from ..targets.base import Allocation, Fused, Region
+from ..targets.base import Allocation, Fused, Reader, Region
+from .readers import Request
 from .signature import Signature, Signatures, cast_back
 from .step import Step
 
 MOST_TRACES = 128
 _serials = itertools.count()
+_Launches = dict[Hashable, Fused | Reader]
 
 
 class _Uncapturable(Exception):
@@ -38,7 +40,7 @@ class _Placement:
         self.of_layer = [numbers.setdefault(id(r.allocation), len(numbers)) for r in store.regions]
         self.firsts = [*map(self.of_layer.index, range(len(numbers)))]
         members = [region.member for region in store.regions]
-        self.key = repr((id(store.target), store.layout.layers, self.of_layer, members))
+        self.key = repr((id(store.target), store.layout.options(), self.of_layer, members))
 
 
 _placements: "WeakKeyDictionary[Store, _Placement]" = WeakKeyDictionary()
@@ -49,18 +51,19 @@ class _Traced(Step):
 
     def __init__(self, step: Step, positions: mx.array) -> None:
         self._step, self.n_tokens, self.positions = step, step.n_tokens, positions
-        self._own = Signatures(step._store.layout, len(step.offsets))
-        self.calls: dict[Hashable, tuple[int, Signature]] = {}
+        self._layout, self._kind_of, self._n_rows = step._layout, step._kind_of, step._n_rows
+        self._signatures = Signatures(step._layout, len(step.offsets))
+        self.calls: dict[Hashable, tuple[int, Signature | Request]] = {}
         """Each different one, with the first layer that makes it."""
         self.written: set[int] = set()
-        self.fused: dict[Hashable, Fused] | None = None
-        self.regions: Sequence[Region] = ()
+        self.fused: dict[Hashable, Any] | None = None
+        self._regions = step._regions
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
         raise StepError(
-            "A captured function may use its step's attend(), append(), n_tokens and positions. "
+            "A captured function may use its step's calls to layers, n_tokens and positions. "
             f"Anything else, such as `{name}`, would be frozen in the trace. Do that outside."
         )
 
@@ -76,25 +79,40 @@ class _Traced(Step):
         sinks: Any = None,
         latent: bool = False,
     ) -> Any:
-        layer, arrays = (
-            index("layer", layer, len(self._step._kind_of)),
-            (queries, keys, values, sinks),
-        )
-        signature = self._own.of(layer, arrays, scale, softcap, latent)
+        layer, arrays = index("layer", layer, len(self._kind_of)), (queries, keys, values, sinks)
+        return self._launch(layer, arrays, scale, softcap, latent)
+
+    def _launch(self, layer: int, arrays: Sequence[Any], *scoring: Any) -> Any:
+        signature, queries = self._signatures.of(layer, arrays, *scoring), arrays[0]
         if signature.has_keys == (layer in self.written):
             state = "already has" if signature.has_keys else "lacks"
-            raise StepError(f"Layer {layer} {state} this step's tokens. Give it them once, first.")
+            name = self._layout.name_of(layer)
+            raise StepError(f"{name} {state} this step's tokens. Give it them once, first.")
         self.written.add(layer)
         key = signature.kind, signature.looks
         self.calls.setdefault(key, (layer, signature))
         if self.fused is not None:
-            out = self.fused[key].attend(self.regions[layer], *signature.cast(*arrays))
+            out = self.fused[key].attend(self._regions[layer], *signature.cast(*arrays))
         elif queries is not None:
             out = mx.zeros((*queries.shape[:3], signature.out_dim), queries.dtype)
         return None if queries is None else cast_back(out, queries)
 
-    def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
-        self.attend(layer, None, keys, values)
+    def _held(self, call: Callable[..., Any], *args: Any) -> Any:
+        return call(self, *args)
+
+    def _put(self, layer: int, keys: mx.array, values: mx.array) -> None:
+        self._launch(layer, (None, keys, values, None), None, None, False)
+
+    def _reader(self, layer: int, request: Request) -> Reader:
+        key = self._layout.kind_of[layer], request
+        self.calls.setdefault(key, (layer, request))
+        if self.fused is not None:
+            return self.fused[key]
+        blank = request.blank(self._layout.layers[layer], self._n_rows)
+        return Reader(lambda *_: blank, (), None)
+
+    def _pace(self, out: mx.array) -> None:
+        """Nothing is evaluated in a trace."""
 
     def extend(self, layer: int, keys: mx.array, values: mx.array) -> NoReturn:
         raise _Uncapturable("it asks for a layer's keys, whose number changes at every step")
@@ -118,21 +136,24 @@ class _Script:
         """The function, the step and its launches, for as long as a replay lasts."""
         self._compiled = step._store.target.compile(_tracer(self._now))
 
-    def launches(self, step: Step) -> dict[Hashable, Fused] | None:
+    def launches(self, step: Step) -> _Launches | None:
         """None unless every call of this step is fused."""
-        seq_lens, found = step._seq_lens, {}
-        for key, (layer, signature) in self._calls.items():
-            before = seq_lens.layers[layer]
-            if not signature.has_keys:
-                before = before.advanced(step.lengths)
-            if (fused := step._planned(layer, signature, before).traceable()) is None:
+        found: _Launches = {}
+        for key, (layer, call) in self._calls.items():
+            fused: Fused | Reader | None
+            if isinstance(call, Signature):
+                before = step._seq_lens.layers[layer]
+                if not call.has_keys:
+                    before = before.advanced(step.lengths)
+                fused = step._planned(layer, call, before).traceable()
+            else:
+                fused = step._reader(layer, call)
+            if fused is None or fused.sizes is None:
                 return None
             found[key] = fused
         return found
 
-    def replay(
-        self, function: Callable[..., Any], step: Step, fused: dict[Hashable, Fused], args: Any
-    ) -> Any:
+    def replay(self, function: Callable[..., Any], step: Step, fused: _Launches, args: Any) -> Any:
         seq_lens, regions = step._seq_lens, step._regions
         allocations = [regions[layer].allocation for layer in _placements[step._store].firsts]
         sizes = tuple([each.sizes for each in fused.values()])
@@ -164,7 +185,7 @@ def _tracer(now: list[Any]) -> Callable[..., Any]:
         allocations = [*map(Allocation.traced, buffers, tickets)]
         traced, now[-1] = _Traced(step, positions), 1
         traced.fused = {k: f.reading(own) for (k, f), own in zip(fused.items(), plans, strict=True)}
-        traced.regions = [
+        traced._regions = [
             Region(allocations[number], region.member, region.on_device)
             for number, region in zip(_placements[step._store].of_layer, step._regions, strict=True)
         ]

@@ -11,7 +11,6 @@ from ..spec.arguments import index, integer
 from ..spec.device import refuse_transforms
 from ..spec.lengths import PREPARING, SequenceLengths
 from ..storage.store import Store
-from ..targets import RefusedVariantError
 from .signature import MAX_CALL_TOKENS, Signatures, check_array, checked_lengths
 from .step import Step
 
@@ -76,20 +75,33 @@ class Planner:
         return result
 
     def call(
-        self, method: Callable[..., T], layer: int, arrays: Any, lengths: Any, how: dict[str, Any]
+        self,
+        method: Callable[..., T],
+        layer: int,
+        arrays: Any,
+        lengths: Any,
+        how: dict[str, Any],
+        stores: tuple[int, Any] | None = None,
     ) -> T:
         """Make one of Step's calls in the step that it implies, which ends with its last layer.
 
         Layers may take their tokens in calls of different lengths, so that several such steps
-        overlap. Offsets move on as far as all layers have come.
+        overlap. Offsets move on as far as all layers have come. A call whose `arrays` are not
+        those of attend() or append() says in which layer it `stores` which keys and values.
         """
         store, seq_lens = self._store, self._seq_lens
         if bare := not store.running:
             refuse_transforms()
         with store.guard:
+            prepared = seq_lens.prepared
             try:
                 store.running = True
-                step = self._step_for(layer, arrays, lengths, how)
+                if stores is not None:
+                    step = self._step_for(*stores, lengths, {})
+                else:
+                    if type(layer) is not int or not 0 <= layer < store.layout.n_layers:
+                        layer = index("layer", layer, store.layout.n_layers)
+                    step = self._step_for(layer, arrays, lengths, how)
                 result = method(step, layer, *arrays, **how)
                 store.running, seq_lens.prepared = not bare, None
                 if len(seq_lens.ahead) == len(seq_lens.layers):
@@ -100,8 +112,11 @@ class Planner:
             except BaseException as error:
                 store.running, self._implied = not bare, None
                 store.abandon()
-                if isinstance(error, RefusedVariantError) and not seq_lens.ahead:
-                    store.settle(seq_lens, seq_lens.offsets, submit=False)  # It only had room made.
+                refused = isinstance(error, Exception) and seq_lens.interrupted is None
+                if refused and seq_lens.prepared is not prepared:  # It only had room made.
+                    seq_lens.prepared = None
+                    if not seq_lens.ahead:
+                        store.settle(seq_lens, seq_lens.offsets, submit=False)
                 raise
         return result
 
@@ -115,8 +130,6 @@ class Planner:
 
     def _step_for(self, layer: Any, arrays: Any, lengths: Any, how: dict[str, Any]) -> Step:
         seq_lens = self._seq_lens
-        if type(layer) is not int or not 0 <= layer < len(seq_lens.layers):
-            layer = index("layer", layer, len(seq_lens.layers))
         if seq_lens.interrupted is not None or seq_lens.prepared is not None:
             seq_lens.require_whole("go on")
         queries, keys, values = arrays if how else (None, *arrays)
@@ -134,9 +147,10 @@ class Planner:
         if how and queries is None:
             check_array("queries", queries, (), layer)
         if how and keys is not None and layer in seq_lens.ahead:
-            behind = min({*range(len(seq_lens.layers))} - seq_lens.ahead)
+            first = min({*range(len(seq_lens.layers))} - seq_lens.ahead)
+            behind = self._store.layout.name_of(first).lower()
             raise StepError(
-                f"Layer {layer} already has this step's tokens, but layer {behind} does not. "
+                f"Layer {layer} already has this step's tokens, but {behind} does not. "
                 "Give every layer its tokens once per step, or drop the step with trim(0)."
             )
         given = queries, keys, values, how.get("sinks")

@@ -32,7 +32,7 @@ def check_array(name: str, array: Any, shape: Sequence[int | None], layer: int) 
         )
 
 
-def _cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
+def cast(array: mx.array, dtype: mx.Dtype) -> mx.array:
     if array.dtype == mx.float64:  # No GPU has it.
         return array.astype(dtype, stream=mx.cpu)
     return array.astype(dtype)
@@ -99,7 +99,7 @@ class Signature:
         """The arrays in the types that the launches take."""
         dtype = self.spec.format.dtype
         pairs: Any = (queries, dtype), (keys, dtype), (values, dtype), (sinks, self.sinks)
-        return [x if x is None else _cast(x, wanted) for x, wanted in pairs]
+        return [x if x is None else cast(x, wanted) for x, wanted in pairs]
 
 
 def cast_back(out: mx.array, queries: mx.array) -> mx.array:

@@ -11,7 +11,10 @@ from ..errors import RollbackError, StepError
 from ..spec.arguments import index, integer, one_each
 from ..spec.lengths import LayerLengths, SequenceLengths
 from ..storage.store import Store
-from .call import SHORT_TOKENS, Call
+from ..targets.base import Reader
+from . import sparse
+from .call import SHORT_TOKENS, Call, is_heavy
+from .readers import Request
 from .signature import NOT_ARRAYS, Signature, Signatures, cast_back, check_array
 
 T = TypeVar("T")
@@ -47,12 +50,15 @@ class Step:
         self.n_tokens = n_tokens
         """The length of the step's arrays, padding included."""
         self._store, self._seq_lens, self._signatures = store, seq_lens, signatures
-        self._kind_of, self._regions = store.layout.kind_of, store.regions
+        self._layout, self._regions, self._n_rows = store.layout, store.regions, len(offsets)
+        self._kind_of = store.layout.kind_of[: store.layout.n_layers]
         self._ticket = seq_lens.prepared
         """None for a step that bare calls imply."""
         self._latest: dict[int, Call] = {}
         """By kind of layer."""
         self._calls: dict[tuple[Signature, LayerLengths], Call] = {}
+        self._readers: dict[tuple[int, Request, int], Reader] = {}
+        self._running: list[mx.array] = []
         # A long call, or a first one, has outputs that do not wait for its writes.
         self._unsubmitted = n_tokens > SHORT_TOKENS or not any(offsets)
 
@@ -116,26 +122,86 @@ class Step:
 
     def _cast_and_paced(self, call: Call, layer: int, arrays: Sequence[Any]) -> mx.array:
         out = (call.fused or call).attend(self._regions[layer], *call.signature.cast(*arrays))
-        if call.is_heavy and 0 < len(self._seq_lens.ahead) < len(self._kind_of):
-            self._store.target.pace(call.running, out)
+        self._pace(out)
         return cast_back(out, arrays[0])
 
     def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
         """Store a layer's keys and values, and no more."""
-        self._write(Call.write, layer, keys, values)
+        self._put(index("layer", layer, len(self._kind_of)), keys, values)
 
     def extend(self, layer: int, keys: mx.array, values: mx.array) -> Extended:
         """append(), returning what the new tokens see, for a model that attends by itself.
 
         There is one (rows, keys, values) for each range of rows that have the same lengths.
         """
-        blocks = self._write(Call.extend, layer, keys, values)
+        blocks = self._write(Call.extend, index("layer", layer, len(self._kind_of)), keys, values)
         return [(rows, seen.keys, seen.values) for rows, seen in blocks]
+
+    def append_index(
+        self, layer: int, rows: mx.array, *, summarize: sparse.Summarize | None = None
+    ) -> None:
+        """Store a sparse layer's index rows, and no more."""
+        self._held(sparse.append_index, layer, rows, summarize)
+
+    def choose(
+        self,
+        layer: int,
+        queries: mx.array,
+        rows: mx.array,
+        k: int,
+        *,
+        weights: mx.array | None = None,
+        block: int | None = None,
+        local: int = 0,
+        summarize: sparse.Summarize | None = None,
+    ) -> mx.array:
+        """Store a layer's index rows, and give each query's best blocks, as KVCache.choose()."""
+        return self._held(sparse.choose, layer, queries, rows, k, weights, block, local, summarize)
+
+    def attend_chosen(
+        self,
+        layer: int,
+        queries: mx.array,
+        keys: mx.array,
+        values: mx.array,
+        chosen: mx.array,
+        *,
+        block: int = 1,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: mx.array | None = None,
+        latent: bool = False,
+    ) -> mx.array:
+        """Store keys and values, and attend to those `chosen`, as KVCache.attend_chosen()."""
+        layer, arrays = index("layer", layer, len(self._kind_of)), (queries, keys, values, sinks)
+        signature = self._signatures.of(layer, arrays, scale, softcap, latent)
+        return self._held(sparse.attend_chosen, layer, signature, arrays, chosen, block)
+
+    # The calls above that take several launches are made of these four, which a trace replaces.
+
+    def _held(self, call: Callable[..., T], *args: Any) -> T:
+        return call(self, *args) if self._store.running else self._alone(call, self, *args)
+
+    def _put(self, layer: int, keys: mx.array, values: mx.array) -> None:
+        self._write(Call.write, layer, keys, values)
+
+    def _reader(self, layer: int, request: Request) -> Reader:
+        self._require_open()
+        key = self._layout.kind_of[layer], request, self._store.moves
+        if key not in self._readers:
+            plan = self._store.plan(key[0], self.offsets, self.lengths)
+            self._readers[key] = request.reader(self._store.target, self._regions[layer], plan)
+        return self._readers[key]
+
+    def _pace(self, out: mx.array) -> None:
+        layers_follow = 0 < len(self._seq_lens.ahead) < len(self._regions)
+        if layers_follow and is_heavy(self.n_tokens, self.lengths):
+            self._store.target.pace(self._running, out)
 
     def _write(self, launch: Callable[..., T], layer: int, keys: Any, values: Any) -> T:
         if not self._store.running:
             return self._alone(self._write, launch, layer, keys, values)
-        seq_lens, layer = self._seq_lens, index("layer", layer, len(self._kind_of))
+        seq_lens = self._seq_lens
         call = self._call(layer, (None, keys, values, None), None, None, False)
         if call.signature.casts:
             _, keys, values, _ = call.signature.cast(None, keys, values, None)
@@ -159,13 +225,14 @@ class Step:
         call = self._calls.get((signature, before))
         if call is not None and call.moves == self._store.moves:
             return call
+        name_of = self._layout.name_of
         if signature.n_tokens != self.n_tokens:
             raise StepError(
-                f"Layer {layer} was given {signature.n_tokens:,} tokens in a step of "
+                f"{name_of(layer)} was given {signature.n_tokens:,} tokens in a step of "
                 f"{self.n_tokens:,}. If the rest is padding, pass `padded_to` to prepare()."
             )
         if signature.has_keys and before.held != self.offsets:
-            raise StepError(f"Layer {layer} already has this step's tokens. Give it them once.")
+            raise StepError(f"{name_of(layer)} already has this step's tokens. Give it them once.")
         if not signature.has_keys and before.held != tuple(map(add, self.offsets, self.lengths)):
             raise StepError(f"Layer {layer} lacks this step's tokens. Pass its keys and values.")
         call = Call(self._store, signature, before, self.offsets, self.lengths)
@@ -198,7 +265,7 @@ class Step:
 
     def _forget(self) -> None:
         """A plan that was not launched may be lazy, and so of no use to another thread."""
-        self._latest, self._calls = {}, {}
+        self._latest, self._calls, self._readers, self._running = {}, {}, {}, []
         vars(self).pop("positions", None)
 
     def commit(self, accepted: int | Sequence[int] | mx.array | None = None) -> None:
@@ -208,11 +275,12 @@ class Step:
         """
         seq_lens, n_layers = self._seq_lens, len(self._kind_of)
         self._require_open()
-        if len(seq_lens.ahead) < n_layers and any(self.lengths):
-            lacking = min({*range(n_layers)} - seq_lens.ahead)
+        if len(seq_lens.ahead) < len(seq_lens.layers) and any(self.lengths):
+            lacking = self._layout.name_of(min({*range(len(seq_lens.layers))} - seq_lens.ahead))
             raise StepError(
-                f"Only {len(seq_lens.ahead)} of {n_layers} layers have this step, and layer "
-                f"{lacking} does not. Give every layer its tokens, or drop the step with trim(0)."
+                f"Only {len(seq_lens.ahead.intersection(range(n_layers)))} of {n_layers} layers "
+                f"have this step, and {lacking.lower()} does not. Give every layer its tokens, or "
+                "drop the step with trim(0)."
             )
         self._end(tuple(map(add, self.offsets, self._accepted(accepted))), self._unsubmitted)
 

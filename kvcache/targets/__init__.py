@@ -22,7 +22,7 @@ from .memo import Memo
 from .ops import OpsTarget
 from .selftest import LayerCase
 from .tuning import Tuning
-from .variants import AttentionVariant
+from .variants import Variant
 
 _targets: dict[str, Target] = {
     "metal": KernelTarget("metal"),
@@ -120,13 +120,13 @@ def resolve(name: str | None, cases: Sequence[LayerCase] = ()) -> Target:
     return _Substitute(f"the {failed.splitlines()[0]}")
 
 
-def admits(target: Target, variant: AttentionVariant, compiled: bool = False) -> bool:
+def admits(target: Target, variant: Variant, compiled: bool = False) -> bool:
     """Whether a variant has passed its self-test. For a named target, a failure raises.
 
     With `compiled`, a pass of another process does not count.
     """
     assert isinstance(target, KernelTarget)
-    check = partial(selftest.check_attention, target, variant)
+    check = partial(selftest.check_variant, target, variant)
     if (failure := _failure(target, variant, check, compiled)) is None:
         return True
     failed = f'A variant of "{target.name}" attention ({variant}) failed its self-test: {failure}.'
@@ -136,6 +136,12 @@ def admits(target: Target, variant: AttentionVariant, compiled: bool = False) ->
         f"{target.name} variants", f"{failed} Calls that need such a variant gather instead."
     )
     return False
+
+
+def require(target: Target, variant: Variant) -> None:
+    """admits(), for a kernel that nothing can stand in for."""
+    if not admits(target, variant):
+        raise RefusedVariantError(f"A kernel ({variant}) failed its self-test. {_WAY_OUT}")
 
 
 def compile_storage(target: KernelTarget, case: LayerCase) -> None:
@@ -174,7 +180,7 @@ def _first_failure(target: KernelTarget, cases: Sequence[LayerCase]) -> str | No
     for case in cases:
         checks[case] = partial(selftest.check_storage, target, case)
         # Where not even decoding works, `ops` is quicker than gathering at every step.
-        if target.fuses(LayerSpec(1, case.format, Global())):
+        if case.attended and target.fuses(LayerSpec(1, case.format, Global())):
             variant = case.variant(target)
             checks[variant] = partial(selftest.check_attention, target, variant)
     return next(filter(None, (_failure(target, *check) for check in checks.items())), None)

@@ -96,6 +96,56 @@ class Fused(Protocol):
         """The same launches on other `arrays`, such as a trace's inputs."""
 
 
+class Choice(NamedTuple):
+    """How index rows become a list. The fields are those of KVCache.choose()."""
+
+    k: int
+    block: int
+    group: int
+    local: int
+    summed: bool
+    """Whether the heads' scores are weighted and added up, or each head has a list of its own."""
+
+    @property
+    def length(self) -> int:
+        return self.k + (self.group > 1)
+
+    def n_lists(self, n_heads: int) -> int:
+        return 1 if self.summed else n_heads
+
+    def n_blocks(self, n_tokens: int) -> int:
+        """Those that have an index row after so many tokens."""
+        return -(-(n_tokens - n_tokens % self.group) // self.block)
+
+
+class Listing(NamedTuple):
+    """The shape of the lists that attention is given."""
+
+    n_lists: int
+    length: int
+    block: int
+
+    @property
+    def n_tokens(self) -> int:
+        return self.length * self.block
+
+
+class Reader(NamedTuple):
+    """Launches that only read storage, bound to one plan. They serve every layer of a kind."""
+
+    launch: Callable[..., Any]
+    arrays: Sequence[Any]
+    sizes: Hashable
+    """As in Fused, or None if no trace can hold these launches."""
+    variant: Any = None
+
+    def run(self, region: Region, *inputs: Any) -> Any:
+        return self.launch(self.arrays, region, *inputs)
+
+    def reading(self, arrays: Sequence[Any]) -> "Reader":
+        return self._replace(arrays=arrays)
+
+
 MAX_BACKLOG = 64
 """Launches that may wait unevaluated on one allocation. A long write counts as several."""
 
@@ -131,6 +181,13 @@ class Target(ABC):
         """Each row's first `start + count` local positions. That number is equal for all rows.
 
         With `new` keys and values, the last `count` are those, as storage would give them back.
+        """
+
+    @abstractmethod
+    def taking(self, region: Region, plan: Plan, n_tokens: int) -> Reader:
+        """gather(), for `[rows, heads, n_tokens]` local positions. Those not held give zeros.
+
+        The layer keeps no first tokens.
         """
 
     def gathered_bytes(self, plan: Plan) -> int:
@@ -192,6 +249,39 @@ class Target(ABC):
         sinks: mx.Dtype | None = None,
     ) -> Fused:
         """For queries of this [rows, heads, tokens]. Without `scoring`, it only stores."""
+        raise TypeError(f"The {self.name} target has no fused attention.")
+
+    def choosing_variant(self, plan: Plan, choice: Choice, n_heads: int, n_queries: int) -> Any:
+        """That of choosing(), or None if it does not cover the call."""
+        return None
+
+    def choosing(
+        self, region: Region, variant: Any, choice: Choice, n_heads: int, plan: Plan, queries: range
+    ) -> Reader:
+        raise TypeError(f"The {self.name} target does not score an index in place.")
+
+    def chosen_variant(
+        self,
+        plan: Plan,
+        listing: Listing,
+        scoring: Scoring,
+        n_heads: int,
+        n_queries: int,
+        sinks: mx.Dtype | None,
+    ) -> Any:
+        """That of attending_chosen(), or None if it does not cover the call."""
+        return None
+
+    def attending_chosen(
+        self,
+        region: Region,
+        variant: Any,
+        listing: Listing,
+        scoring: Scoring,
+        n_heads: int,
+        plan: Plan,
+        queries: range,
+    ) -> Reader:
         raise TypeError(f"The {self.name} target has no fused attention.")
 
     def positions(self, region: Region, offsets: Sequence[int]) -> mx.array:

@@ -7,14 +7,14 @@ import mlx.core as mx
 
 from ..spec.formats import Format, Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
-from . import tuning
-from .base import Allocation, Integers, Region, Scoring, Seen, Target
+from . import choosing, tuning
+from .base import Allocation, Choice, Integers, Listing, Reader, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
-from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers
+from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers, pages
 from .plan import Plan, Run
 from .tiling import ceil_div, tiling_for
 from .uploads import FIXED_FIELDS, Uploads, fields_of
-from .variants import STORAGE, AttentionVariant, Variants, element_type
+from .variants import STORAGE, AttentionVariant, ScoreVariant, TakeVariant, Variants, element_type
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_FUSED_DIM = 576
@@ -68,15 +68,15 @@ class _Fused:
 
     def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
         (_, append, attend, merge, inline, swaps, _), (plan, table) = self._launches, self.arrays
-        pages = () if table is None else (table, region.on_device)
+        paged = () if table is None else (table, region.on_device)
         if append is not None:
-            append.run([plan, keys, values, *pages], region.allocation)
+            append.run([plan, keys, values, *paged], region.allocation)
         if attend is None:
             return None
         inputs = [plan, queries, keys, values] if inline else [plan, queries]
         if sinks is not None:
             inputs.append(sinks)
-        inputs += pages
+        inputs += paged
         (out,) = attend.run(inputs, region.allocation)
         if merge is not None:
             (out,) = merge.start(inputs=[plan, out])
@@ -142,6 +142,84 @@ class KernelTarget(Target):
         if plan.table is not None:
             inputs += (plan.table, region.on_device)
         return Seen(*launch.run(inputs, region.allocation))
+
+    def taking(self, region: Region, plan: Plan, n_tokens: int) -> Reader:
+        launch = self._variants.gather(plan, False, False, n_tokens)
+
+        def run(arrays: Sequence[Any], region: Region, positions: mx.array) -> Seen:
+            fields, table = arrays
+            return Seen(*launch.run([fields, positions, *pages(table, region)], region.allocation))
+
+        arrays = self._plan_array(region, plan, "take", fields_of(plan)), plan.table
+        sizes = plan.piece_tokens, n_tokens
+        return Reader(run, arrays, sizes, TakeVariant(plan.spec.format, plan.piece_tokens))
+
+    def choosing_variant(
+        self, plan: Plan, choice: Choice, n_heads: int, n_queries: int
+    ) -> ScoreVariant | None:
+        return choosing.variant(plan, choice, n_heads, n_queries) if self.fuses(plan.spec) else None
+
+    def choosing(
+        self, region: Region, variant: Any, choice: Choice, n_heads: int, plan: Plan, queries: range
+    ) -> Reader:
+        sizes, fields = choosing.planned(self.tuning, variant, choice, plan, len(queries))
+        kernels = self._variants.score(plan, variant), self._variants.select()
+        run = choosing.launches(self.uploads, *kernels, variant, choice, sizes)
+        arrays = self._plan_array(region, plan, "choose", fields), plan.table
+        return Reader(run, arrays, (plan.piece_tokens, sizes))
+
+    def chosen_variant(
+        self,
+        plan: Plan,
+        listing: Listing,
+        scoring: Scoring,
+        n_heads: int,
+        n_queries: int,
+        sinks: mx.Dtype | None,
+    ) -> AttentionVariant | None:
+        """Queries have their own tokens, so only the heads of one share a read of them."""
+        if not self.fuses(plan.spec):
+            return None
+        record_format, long_call = plan.spec.format, n_queries > _SHORT_QUERIES
+        work = record_format, scoring.latent, n_heads // plan.spec.heads, long_call
+        tiling = tiling_for(self.tuning, *work, self.name == "cuda")
+        how = scoring.latent, scoring.softcap is not None, sinks, listing.block
+        split = tiling.direct or not long_call
+        return AttentionVariant(record_format, plan.piece_tokens, tiling, False, split, *how)
+
+    def attending_chosen(
+        self,
+        region: Region,
+        variant: Any,
+        listing: Listing,
+        scoring: Scoring,
+        n_heads: int,
+        plan: Plan,
+        queries: range,
+    ) -> Reader:
+        n_rows, heads, tiling = len(plan.rows), plan.spec.heads, variant.tiling
+        per_split = len(queries) * heads * ceil_div(n_heads // heads, tiling.columns)
+        split_tokens, splits, _ = tuning.split_history(
+            self.tuning, [listing.n_tokens] * n_rows, per_split, tiling.simdgroups
+        )
+        if not variant.split or sum(splits) > MAX_ROWS:
+            split_tokens, splits = listing.n_tokens, [1] * n_rows
+        shape = n_rows, n_heads, len(queries)
+        attend, merge = self._variants.attend(plan, variant, shape, per_split, sum(splits))
+
+        def run(arrays: Sequence[Any], region: Region, *inputs: Any) -> mx.array:
+            (fields, table), (queries, chosen, sinks) = arrays, inputs
+            if chosen.size < LEAST_DEVICE_SIZE:  # No launch reaches the rows that this adds.
+                chosen = mx.pad(chosen, [(0, LEAST_DEVICE_SIZE), (0, 0), (0, 0), (0, 0)])
+            own = [fields, queries, mx.contiguous(chosen), *[sinks] * (sinks is not None)]
+            (out,) = attend.run([*own, *pages(table, region)], region.allocation)
+            if merge is not None:
+                (out,) = merge.start(inputs=[fields, out])
+            return out.swapaxes(1, 2) if shape[2] > 1 else out
+
+        fields = fields_of(plan, scoring, split_tokens, splits, sum(splits))
+        arrays = self._plan_array(region, plan, "chosen", fields), plan.table
+        return Reader(run, arrays, (plan.piece_tokens, shape, splits[0]))
 
     def pace(self, running: list[mx.array], output: mx.array) -> None:
         mx.async_eval(output)

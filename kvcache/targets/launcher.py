@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from .base import MAX_BACKLOG, Allocation
+from .base import MAX_BACKLOG, Allocation, Region
 from .sources import assemble
 
 Kernel = Callable[..., list[mx.array]]
@@ -45,6 +45,11 @@ def first_ticket() -> mx.array:
 def integers(values: tuple[int, ...]) -> mx.array:
     """Cached, since every layer of a fork or a growth asks for the same ones."""
     return mx.array([*values, *[0] * (LEAST_DEVICE_SIZE - len(values))], mx.int32)
+
+
+def pages(table: mx.array | None, region: Region) -> tuple[Any, ...]:
+    """The inputs that only a pool's kernels have."""
+    return () if table is None else (table, region.on_device)
 
 
 class Launch:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..spec.formats import Format, Opaque, Records
 from ..spec.retention import Retention
-from .base import MAX_BACKLOG, Allocation, Region, Seen, Target, backlog_of
+from .base import MAX_BACKLOG, Allocation, Reader, Region, Seen, Target, backlog_of
 from .plan import Plan, RowPlan, Run, ring_runs
 
 _DECODING_COPIES = 4  # of the tokens in float32, alive at once while they are rotated back
@@ -92,14 +92,16 @@ def _rows_of(records: mx.array, per_record: int) -> mx.array:
     return (records[..., None] * per_record + mx.arange(per_record)).flatten()
 
 
-def _take(buffer: mx.array, records: mx.array, record_bytes: int) -> mx.array:
-    rows, per_record = _as_rows(buffer, record_bytes)
-    return rows[_rows_of(records, per_record)].reshape(*records.shape, -1)
+def _take(buffer: mx.array, records: mx.array, record_format: Records) -> mx.array:
+    """A pool's buffer holds bytes if any of its kinds is quantized, and plain records too."""
+    rows, per_record = _as_rows(buffer, record_format.record_bytes)
+    taken = rows[_rows_of(records, per_record)].reshape(*records.shape, -1)
+    return taken.view(record_format.record_dtype)
 
 
 def _put(buffer: mx.array, records: mx.array, new: mx.array) -> mx.array:
     rows, per_record = _as_rows(buffer, new.shape[-1] * new.itemsize)
-    rows[_rows_of(records, per_record)] = new.reshape(-1, rows.shape[1])
+    rows[_rows_of(records, per_record)] = new.view(buffer.dtype).reshape(-1, rows.shape[1])
     return rows.reshape(buffer.shape)
 
 
@@ -293,6 +295,30 @@ class OpsTarget(Target):
         keys, values = seen
         return _screened(keys, values, plan.spec.retention) if screen else Seen(keys, values)
 
+    def taking(self, region: Region, plan: Plan, n_tokens: int) -> Reader:
+        spec, n = plan.spec, plan.piece_tokens
+        numbers = np.array([(row.row, row.start + row.count, row.phase) for row in plan.rows])
+        rows, ends, phases = (mx.array(x[:, None, None], mx.int32) for x in numbers.T)
+        heads = mx.arange(spec.heads)[:, None]
+
+        def run(_: Any, region: Region, positions: mx.array) -> Seen:
+            allocation, held = region.allocation, (positions >= 0) & (positions < ends)
+            slots = mx.where(held, positions, 0) + phases
+            if plan.table is None:
+                n_slots = allocation.buffer.shape[-2]
+                turn = allocation.turn if isinstance(allocation, _Planes) else 0
+                strips, slots = rows * spec.heads + heads, (slots + turn) % n_slots
+                taken = [x.reshape(x.shape[-3:])[strips, slots] for x in _arrays(allocation)]
+            else:
+                records = plan.table[:, :, region.member][rows, slots // n] + slots % n + n * heads
+                wanted = mx.where(held, records, 0)
+                taken = [_take(allocation.buffer, wanted, spec.format)]
+                mx.eval(taken)  # As in _stored().
+            keys, values = (mx.where(held[..., None], x, 0) for x in _recut(taken, 2, spec.format))
+            return Seen(keys, values)
+
+        return Reader(run, [], None)
+
     def gathered_bytes(self, plan: Plan) -> int:
         if plan.spec.format.quantized:
             return _DECODING_COPIES * 4 * sum(side.dim for side in plan.spec.format.sides)
@@ -303,7 +329,7 @@ class OpsTarget(Target):
         spec, allocation = plan.spec, region.allocation
         if plan.table is not None:
             wanted = mx.stack([_paged_records(region, plan, row, 0, length) for row in plan.rows])
-            records = _take(allocation.buffer, wanted, spec.format.record_bytes)
+            records = _take(allocation.buffer, wanted, spec.format)
             # Other layers and sequences write to this buffer next, and it may be gigabytes.
             mx.eval(records)
             return [records]
@@ -346,7 +372,7 @@ class OpsTarget(Target):
             target.buffer[to.slot : to.slot + to.length] = piece
         elif any(run.pitch for run in old + new):
             wanted = _records_of(old, n_strips, source.buffer.shape[-2])
-            records = _take(_whole_records(source), wanted, record_format.record_bytes)
+            records = _take(_whole_records(source), wanted, record_format)
             mx.eval(records)  # Frees the source, which may be gigabytes, for its next write.
             places = _records_of(new, n_strips, target.buffer.shape[-2])
             if isinstance(target, _Planes):

@@ -42,7 +42,12 @@ def course(layout: Layout) -> tuple[list[timing.Layer], int] | None:
     specs = timing.sample(layout, _LAYERS)
     lengths = range(_LEAST_TOKENS, _MOST_TOKENS + 1, _LEAST_TOKENS)
     n_fitting = bisect_right(lengths, _BYTES, key=lambda n: timing.held_bytes(specs, n))
-    if not ops_can_serve(layout) or timing.held_bytes(specs, _LEAST_TOKENS) > 2 * _BYTES:
+    # A race times none of the calls that index rows are for.
+    if (
+        layout.index_of
+        or not ops_can_serve(layout)
+        or timing.held_bytes(specs, _LEAST_TOKENS) > 2 * _BYTES
+    ):
         return None
     return list(map(_guess, specs)), lengths[max(n_fitting - 1, 0)]
 

@@ -16,13 +16,16 @@ import numpy as np
 
 from ..spec.formats import Format
 from ..spec.layout import LayerSpec
-from ..spec.retention import Global, Retention, Sliding
+from ..spec.retention import Global, Index, Retention, Sliding
+from . import selftest_sparse
 from .base import Allocation, Region, Scoring
 from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
 from .tiling import ceil_div
 from .timing import looks_latent
-from .variants import AttentionVariant
+from .variants import AttentionVariant, ScoreVariant, TakeVariant, Variant
+from .verdicts import SelfTestFailure as SelfTestFailure
+from .verdicts import expect, expect_near, noise, on_host
 
 _DELAY_ROUNDS = 200_000  # about a millisecond on a GPU
 RACE_REPEATS = 20
@@ -30,13 +33,6 @@ _HEADS, _KEEP, _SLACK = 2, 3, 24
 _USUAL_GROUP, _LATENT_GROUP = 4, 20
 _USUAL_SPREAD = 1.5
 """Of the scores. At this one the running maximum keeps rising, and yet most tokens count."""
-# A share of a vector's length. Rounding to bfloat16 costs up to half of this, and one token too
-# many or too few in 300 costs several times as much.
-_TOLERANCE = 0.02
-
-
-class SelfTestFailure(Exception):
-    pass
 
 
 class LayerCase(NamedTuple):
@@ -47,10 +43,12 @@ class LayerCase(NamedTuple):
     """That of a pool, or 0 for contiguous storage."""
     latent: bool = False
     sliding: bool = False
+    attended: bool = True
 
     @classmethod
     def of(cls, spec: LayerSpec, piece_tokens: int = 0) -> "LayerCase":
-        return cls(spec.format, piece_tokens, looks_latent(spec), spec.retention.bounded)
+        traits = looks_latent(spec), spec.retention.bounded, not isinstance(spec.retention, Index)
+        return cls(spec.format, piece_tokens, *traits)
 
     def variant(
         self, target: KernelTarget, n_queries: int = 1, split: bool = True, extras: bool = False
@@ -73,40 +71,6 @@ class _Call(NamedTuple):
 _DECODING = _Call("fused attention", (1, 1), 128)
 _SEVERAL = _Call("fused attention with several queries", (5, 2), 160)
 _LONG = _Call("fused attention with many queries", (13, 9), 16)
-
-
-def _on_host(array: mx.array | np.ndarray) -> np.ndarray:
-    if isinstance(array, mx.array):
-        array = np.array(array.astype(mx.float32))
-    return array.astype(np.float64)
-
-
-def _difference(what: str, got: mx.array, wanted: mx.array | np.ndarray) -> np.ndarray:
-    """In numpy, so that the verdict rests on as little of the device as possible."""
-    if got.shape != wanted.shape:
-        raise SelfTestFailure(f"{what} has shape {got.shape} instead of {wanted.shape}")
-    with np.errstate(invalid="ignore"):
-        return np.abs(_on_host(got) - _on_host(wanted))
-
-
-def expect(what: str, got: mx.array, wanted: mx.array | np.ndarray) -> None:
-    if (error := _difference(what, got, wanted).max()) != 0:
-        raise SelfTestFailure(f"{what} is off by {error:.3g}")
-
-
-def _expect_near(what: str, got: mx.array, wanted: np.ndarray, axis: int | None) -> None:
-    """Each vector along `axis`, or the whole array, is within the tolerance."""
-    errors = np.linalg.norm(_difference(what, got, wanted), axis=axis)
-    error = np.max(errors / np.maximum(np.linalg.norm(wanted, axis=axis), 1e-30))
-    if not error <= _TOLERANCE:
-        raise SelfTestFailure(f"{what} is off by {100 * error:.3g}%")
-
-
-def _noise(rng: np.random.Generator, shape: Sequence[int], dtype: mx.Dtype) -> mx.array:
-    """[rows, heads, tokens, dim], lying token by token as a model's projections do."""
-    rows, heads, tokens, dim = shape
-    drawn = rng.standard_normal((rows, tokens, heads, dim), np.float32)
-    return mx.array(drawn).astype(dtype).swapaxes(1, 2)
 
 
 def _attention(
@@ -156,7 +120,7 @@ class _Layer:
             self._size = 1, order.size * _HEADS * piece_tokens
         self.region = self._allocate()
         self.tokens = [
-            _noise(self.rng, (2, _HEADS, n_slots, side.dim), record_format.dtype)
+            noise(self.rng, (2, _HEADS, n_slots, side.dim), record_format.dtype)
             for side in record_format.sides
         ]
         target.append(self.region, *self.advance((window + 1, 5 + window // 10)))
@@ -187,7 +151,7 @@ class _Layer:
         for row, n_held in enumerate(self.held):
             seen = self.target.gather(self.region, self.plan({row: 0}, [n_held]))
             self.expect_rows("a stored row", (seen.keys, seen.values), row)
-            stored.append([_on_host(side[0]) for side in (seen.keys, seen.values)])
+            stored.append([on_host(side[0]) for side in (seen.keys, seen.values)])
         return stored
 
     def transferred(self) -> Sequence[mx.array]:
@@ -218,11 +182,11 @@ class _Layer:
         if record_format.quantized:
             wanted = record_format.decode(record_format.encode(*wanted))
         for side, mine, whole in zip(record_format.sides, got, wanted, strict=True):
-            array = np.delete(_on_host(whole), np.s_[_KEEP : _KEEP + first], axis=2)
+            array = np.delete(on_host(whole), np.s_[_KEEP : _KEEP + first], axis=2)
             if side.bits is None:
                 expect(what, mine, array)
             else:  # A GPU's division may tip the odd code the other way.
-                _expect_near(what, mine, array, axis=None)
+                expect_near(what, mine, array, axis=None)
 
 
 def _attend(
@@ -240,7 +204,7 @@ def _attend(
     # Enough columns for two threadgroups, and to leave the second one's last tile partly empty.
     n_heads = _HEADS * ceil_div(variant.tiling.columns + 2, max(call.counts))
     scoring = Scoring(spread * dim**-0.5, 4.0 if variant.softcap else None, variant.latent)
-    queries = _noise(layer.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
+    queries = noise(layer.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
     sinks = None
     if variant.sinks is not None:  # About as heavy as all the tokens together.
         sinks = mx.array(np.linspace(4, 8, n_heads, dtype=np.float32)).astype(variant.sinks)
@@ -248,10 +212,10 @@ def _attend(
     out = runner.attend(layer.region, plan, scoring, queries, keys, values, sinks, variant)
 
     def check(stored: Sequence[Sequence[np.ndarray]]) -> None:
-        logits = None if sinks is None else _on_host(sinks)
+        logits = None if sinks is None else on_host(sinks)
         for row, (keys, values) in enumerate(stored):
             wanted = _attention(
-                _on_host(queries[row]),
+                on_host(queries[row]),
                 keys,
                 values,
                 starts[row],
@@ -260,7 +224,7 @@ def _attend(
                 logits,
             )
             wanted[:, call.counts[row] :] = 0
-            _expect_near(call.what, out[row], wanted, axis=-1)
+            expect_near(call.what, out[row], wanted, axis=-1)
 
     return check
 
@@ -278,6 +242,15 @@ def check_attention(
     stored = layer.read_back()
     for check in checks:
         check(stored)
+
+
+def check_variant(target: KernelTarget, variant: Variant) -> None:
+    if isinstance(variant, TakeVariant):
+        selftest_sparse.check_taking(target, variant)
+    elif isinstance(variant, ScoreVariant):
+        selftest_sparse.check_choosing(target, variant)
+    else:
+        (selftest_sparse.check_chosen if variant.block else check_attention)(target, variant)
 
 
 def _check_gathers(layer: _Layer, screen: bool, from_inputs: bool) -> None:
@@ -337,7 +310,7 @@ def check_ordering(target: KernelTarget, repeats: int = 1, captured: bool = Fals
 
     run = target.compile(races) if captured else races
     for _ in range(repeats):
-        first, second = (_noise(rng, (1, 1, 1, 64), mx.bfloat16) for _ in range(2))
+        first, second = (noise(rng, (1, 1, 1, 64), mx.bfloat16) for _ in range(2))
         storage = target.allocate(1, 8, record_format)
         mx.eval(first, second, storage.buffer, storage.ticket)
         mx.eval(results := run(storage.buffer, storage.ticket, first, second))
@@ -395,7 +368,11 @@ def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
 
 
 def whole(target: KernelTarget) -> dict[str, Callable[[], None]]:
-    return of_formats(target) | {
-        "copies of many threadgroups": partial(check_copies, target),
-        "forced ordering races": partial(check_ordering, target, RACE_REPEATS),
-    }
+    return (
+        of_formats(target)
+        | selftest_sparse.of_shapes(target)
+        | {
+            "copies of many threadgroups": partial(check_copies, target),
+            "forced ordering races": partial(check_ordering, target, RACE_REPEATS),
+        }
+    )

@@ -34,8 +34,8 @@ def looks_latent(spec: LayerSpec) -> bool:
 
 def sample(layout: Layout, n_layers: int) -> list[LayerSpec]:
     """About so many layers, with every kind in about its share. Of many kinds, the commonest."""
-    total = len(layout.layers)
-    counts = sorted(((layout.kind_of.count(i), i) for i in range(len(layout.kinds))), reverse=True)
+    total, own = layout.n_layers, layout.kind_of[: layout.n_layers]
+    counts = sorted(((own.count(kind), kind) for kind in set(own)), reverse=True)
     share = min(n_layers / total, 1)
     return [
         layout.kinds[kind]

@@ -18,6 +18,8 @@ _ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
 _GATHER_BATCH = 4
 _MERGE_SIMDGROUPS = 8
 _MERGE_SLICE = 128
+SCORE_SIMDGROUPS = 8
+SELECT_THREADS, MOST_SEGMENT, MOST_SELECTED = 256, 16384, 4096
 
 
 def element_type(dtype: mx.Dtype) -> str:
@@ -52,6 +54,8 @@ class AttentionVariant(NamedTuple):
     latent: bool
     softcap: bool
     sinks: mx.Dtype | None
+    block: int = 0
+    """If each query reads a list of its own, the tokens that an entry stands for."""
 
     def __str__(self) -> str:
         sides = (f"{s.dim}{f' at {s.bits} bits' if s.bits else ''}" for s in self.format.sides)
@@ -62,9 +66,47 @@ class AttentionVariant(NamedTuple):
             "latent": self.latent,
             "softcap": self.softcap,
             "sinks": self.sinks is not None,
+            f"lists of blocks of {self.block}": self.block,
         }
         words = [dtype_name(self.format.dtype), " + ".join(sides), f"{self.tiling.columns} columns"]
         return ", ".join(words + [word for word, applies in traits.items() if applies])
+
+
+class TakeVariant(NamedTuple):
+    """Of the gather that takes a list of positions."""
+
+    format: Format
+    piece_tokens: int
+
+    def __str__(self) -> str:
+        sides = " + ".join(str(side.dim) for side in self.format.sides)
+        paged = ", paged" if self.piece_tokens else ""
+        return f"taking {sides} of {dtype_name(self.format.dtype)}{paged}"
+
+
+class ScoreVariant(NamedTuple):
+    """All that the text of the kernel that scores an index depends on."""
+
+    format: Format
+    piece_tokens: int
+    n_heads: int
+    queries: int
+    """Those that share one read of the index."""
+    summed: bool
+
+    @property
+    def padded_heads(self) -> int:
+        """Heads that are added up must fill half a tile, or whole ones."""
+        unit = 1 if not self.summed else 4 if self.n_heads <= 4 else 8
+        return ceil_div(self.n_heads, unit) * unit
+
+    def __str__(self) -> str:
+        rows = f"{2 * self.format.key_dim} of {dtype_name(self.format.dtype)}"
+        traits = ", summed" * self.summed + ", paged" * bool(self.piece_tokens)
+        return f"scoring {rows}, {self.queries} x {self.n_heads} columns{traits}"
+
+
+Variant = AttentionVariant | TakeVariant | ScoreVariant
 
 
 class Variants:
@@ -116,18 +158,20 @@ class Variants:
         groups = ceil_div(longest, _ROW_SIMDGROUPS), plan.spec.heads, len(plan.rows)
         return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, (), 1, backlog_of(longest))
 
-    def gather(self, plan: Plan, new: bool, screen: bool) -> Launch:
+    def gather(self, plan: Plan, new: bool, screen: bool, n_listed: int = 0) -> Launch:
         kernel = self._layer_kernel(
             "gather",
             plan,
-            ["keys", "values"] if new else [],
+            ["positions"] if n_listed else ["keys", "values"] if new else [],
             ["seen_keys", "seen_values", *["spoils_below"] * screen],
             simdgroups=_ROW_SIMDGROUPS,
             batch=_GATHER_BATCH,
             new=new,
             screen=screen,
+            listed=n_listed > 0,
         )
-        length, record_format = plan.rows[0].start + plan.rows[0].count, plan.spec.format
+        length = n_listed or plan.rows[0].start + plan.rows[0].count
+        record_format = plan.spec.format
         shape = len(plan.rows), plan.spec.heads, length
         outputs: list[tuple[Sequence[int], mx.Dtype]] = [
             ((*shape, side.dim), record_format.dtype) for side in record_format.sides
@@ -136,6 +180,26 @@ class Variants:
         groups = ceil_div(length, _ROW_SIMDGROUPS * _GATHER_BATCH), plan.spec.heads, len(plan.rows)
         # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
         return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64))
+
+    def score(self, plan: Plan, variant: ScoreVariant) -> Kernel:
+        return self._layer_kernel(
+            "score",
+            plan,
+            ["rule", "queries", *["weights"] * variant.summed],
+            ["ranks"],
+            simdgroups=SCORE_SIMDGROUPS,
+            heads=variant.n_heads,
+            padded_heads=variant.padded_heads,
+            columns=variant.queries * variant.padded_heads,
+            summed=variant.summed,
+            latent=True,
+            wide_queries=0,
+        )
+
+    def select(self) -> Kernel:
+        inputs = ["plan", "rule", "ranks", "numbers"]
+        sizes = {"threads": SELECT_THREADS, "segment": MOST_SEGMENT, "most": MOST_SELECTED}
+        return self.kernel("select", inputs, ["best_ranks", "best"], None, False, **sizes)
 
     def attend(
         self,
@@ -147,18 +211,24 @@ class Variants:
     ) -> tuple[Launch, Launch | None]:
         """The attention launch, and the one that merges its splits, if there are any."""
         n_rows, n_heads, n_queries = shape
-        record_format, _, tiling, inline, split, latent, softcap, sinks = variant
+        record_format, _, tiling, inline, split, latent, softcap, sinks, block = variant
         dim, dtype = record_format.sides[not latent].dim, record_format.dtype
         kernel = self._layer_kernel(
             "attend",
             plan,
-            ["queries", *["keys", "values"] * inline, *["sinks"] * (sinks is not None)],
+            [
+                "queries",
+                *["keys", "values"] * inline,
+                *["chosen"] * (block > 0),
+                *["sinks"] * (sinks is not None),
+            ],
             ["out"],
             append=inline,
             sinks=sinks is not None and element_type(sinks),
             split=split,
             latent=latent,
             softcap=softcap,
+            block=block or False,
             **tiling._asdict(),
         )
         # With one query the two axes need no swap afterwards.

@@ -20,8 +20,8 @@
 #define threadgroup_barrier(flags) __syncthreads()
 #define simdgroup_barrier(flags) __syncwarp()
 
-#if KV_TEAM
-// Attention gets the 128 registers that it has on an Apple GPU. MLX writes the kernel's signature.
+#if KV_COLUMNS
+// Attention and scoring get the 128 registers that they have on an Apple GPU. MLX writes the kernel's signature.
 #undef __global__
 #define __global__ __attribute__((global)) __launch_bounds__(256, 2)
 #endif

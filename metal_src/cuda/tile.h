@@ -17,6 +17,10 @@ METAL_FUNC ushort row_bit(int bit) {
   return ushort(4 << bit);
 }
 
+METAL_FUNC ushort quad_bit(int bit) {
+  return ushort(1 << bit);
+}
+
 template <typename E>
 struct Pair {
   uint bits;

@@ -66,13 +66,36 @@ struct History {
   // The record of each token of this turn and the next, as [2][STRIDE]. Row r of a part's two
   // tiles holds its tokens 2 r and 2 r + 1, so the records that a lane needs lie side by side.
   threadgroup uint4* places;
+#if KV_BLOCK
+  // The tokens are instead those on one query's list, whose entries are blocks.
+  const device int* list;
+  int position; // of that query
+#endif
 };
+
+// Marks the place of a token that is ignored. No record's number has this bit.
+#define IGNORED 0x80000000u
+
+METAL_FUNC const device uint8_t* record_in(const thread History& history, uint place) {
+#if KV_BLOCK
+  place &= ~IGNORED;
+#endif
+  return history.records + uint64_t(place) * KV_RECORD;
+}
 
 // Tokens past the end repeat the last one, at zero weight. A stale slot is never loaded,
 // since zero times the NaN it might hold is NaN.
 METAL_FUNC uint look_up(const thread History& history, int first, ThreadCoord coord) {
   const int token = min(first + 16 * coord.simdgroup + coord.lane % 16, history.end - 1);
+#if KV_BLOCK
+  // Likewise, what the query may not see reads the query's own token.
+  const uint entry = history.list[uint(token) / KV_BLOCK];
+  const uint listed = entry * KV_BLOCK + uint(token) % KV_BLOCK;
+  const bool seen = entry <= uint(history.position) / KV_BLOCK && listed <= uint(history.position);
+  return record_at(history.sequence, seen ? int(listed) : history.position) | (seen ? 0u : IGNORED);
+#else
   return record_at(history.sequence, token);
+#endif
 }
 
 METAL_FUNC int other_side(int side) {
@@ -105,8 +128,8 @@ fetch_scored(thread Cursor& cursor, const thread History& history, int side, int
   if (step == 0) {
     const uint2 places =
         reinterpret_cast<const threadgroup uint2*>(history.places + side)[8 * coord.simdgroup + tile_row(lane)];
-    cursor.scored_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
-    cursor.scored_records[1] = history.records + uint64_t(places.y) * KV_RECORD;
+    cursor.scored_records[0] = record_in(history, places.x);
+    cursor.scored_records[1] = record_in(history, places.y);
   }
   UNROLL
   for (int i = 0; i < 2; i++) {
@@ -137,10 +160,10 @@ fetch_summed(thread Cursor& cursor, const thread History& history, int side, int
   if (step % SUM_ROUNDS == 0) {
     const int part = KV_TEAM * coord.team + step / SUM_ROUNDS;
     const uint4 places = history.places[side + 4 * part + tile_quad(coord.lane)];
-    cursor.summed_records[0] = history.records + uint64_t(places.x) * KV_RECORD;
-    cursor.summed_records[1] = history.records + uint64_t(places.z) * KV_RECORD;
-    cursor.summed_records[2] = history.records + uint64_t(places.y) * KV_RECORD;
-    cursor.summed_records[3] = history.records + uint64_t(places.w) * KV_RECORD;
+    cursor.summed_records[0] = record_in(history, places.x);
+    cursor.summed_records[1] = record_in(history, places.z);
+    cursor.summed_records[2] = record_in(history, places.y);
+    cursor.summed_records[3] = record_in(history, places.w);
   }
   UNROLL
   for (int i = 0; i < 4; i++) {

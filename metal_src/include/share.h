@@ -30,11 +30,20 @@ template <typename Shape, typename Place>
 METAL_FUNC Share share_of(const device int* plan, Shape shape, Place place) {
   Share share;
   share.group = uint(shape[1]) / uint(plan[HEADS]);
+#if KV_BLOCK
+  // Every query has its own tokens, so a share lies within one query's columns.
+  const uint n_shares = (share.group + KV_COLUMNS - 1) / KV_COLUMNS;
+  const int first_head = place.x % n_shares * KV_COLUMNS;
+  share.head = place.x / n_shares / uint(shape[2]);
+  share.first_column = place.x / n_shares % uint(shape[2]) * share.group + first_head;
+  share.n_columns = min(KV_COLUMNS, share.group - first_head);
+#else
   const uint head_columns = share.group * shape[2];
   const uint n_shares = (head_columns + KV_COLUMNS - 1) / KV_COLUMNS;
   share.head = place.x / n_shares;
   share.first_column = place.x % n_shares * KV_COLUMNS;
   share.n_columns = min(KV_COLUMNS, int(head_columns) - share.first_column);
+#endif
 #if KV_SPLIT
   share.row = plan_row(plan, plan[ROWS])[place.y];
 #else

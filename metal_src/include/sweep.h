@@ -170,6 +170,16 @@ METAL_FUNC void hide_repeats(thread float* scores, int n_real, int lane) {
   }
 }
 
+#if KV_BLOCK
+METAL_FUNC void hide_ignored(thread float* scores, const threadgroup uint4* places, ThreadCoord coord) {
+  const uint2 own = reinterpret_cast<const threadgroup uint2*>(places)[8 * coord.simdgroup + tile_row(coord.lane)];
+  UNROLL
+  for (int i = 0; i < TILES * 4; i++) {
+    scores[i] = (i / 2 % 2 ? own.y : own.x) < IGNORED ? scores[i] : 1.1f * NO_SCORE;
+  }
+}
+#endif
+
 METAL_FUNC TileWeights
 weigh(thread Sweep& sweep, const thread float* scores, const thread Cursor& cursor, int tile) {
   float weights[4];
@@ -233,6 +243,9 @@ METAL_FUNC void run_sweep(
     if (history.end - cursor.first < STRIDE) {
       hide_repeats(scores, history.end - cursor.first - 16 * coord.simdgroup, coord.lane);
     }
+#if KV_BLOCK
+    hide_ignored(scores, history.places + cursor.side, coord);
+#endif
     recall_maxima(sweep, scratch, coord);
     if (outgrown(sweep, scores, votes, coord)) {
       raise_maxima(sweep, scores, scratch, coord);

@@ -22,6 +22,11 @@ METAL_FUNC ushort row_bit(int bit) {
   return ushort(bit == 2 ? 16 : 2 << bit);
 }
 
+// The same for tile_quad.
+METAL_FUNC ushort quad_bit(int bit) {
+  return ushort(bit == 1 ? 8 : 1);
+}
+
 template <typename E>
 struct Pair {
   float first;

@@ -96,7 +96,7 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda h, d: d.update(version=files.VERSION + 1), "format version 2.*Upgrade"),
+        (lambda h, d: d.update(version=files.VERSION + 1), "format version 3.*Upgrade"),
         (lambda h, d: d["layout"].update(head_dim=2**16), "does not match the tensor"),
         (lambda h, d: d["layout"].update(n_layers=10**9), "at most 4,096"),
         (lambda h, d: d.update(offsets=[40, 4]), "does not match the tensor"),
