@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..spec.arguments import integer
+from ..spec.arguments import integer, show_bytes
 from ..spec.layout import check_bits
 from . import options
 
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="a folder or a repository id; default: what each request names")
     add("--adapter-path", metavar="FOLDER", help="LoRA weights to apply to --model")
     add("--draft-model", help="a small model that guesses tokens; it changes no reply")
-    add("--num-draft-tokens", type=int, default=3, help="guesses at a time; default: 3")
+    add("--num-draft-tokens", type=int, default=3, help="its most guesses at a time; default: 3")
     add("--trust-remote-code", action="store_true", help="run code from the model's folder")
     add("--pipeline", action="store_true", help="give each rank some layers, not a slice of each")
 
@@ -76,12 +76,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decode-concurrency", type=int, default=32, help="replies at a time; default: 32")
     add("--prompt-concurrency", type=int, default=8, help="prompts at a time; default: 8")
     add("--prefill-step-size", type=int, default=2048, help="tokens in a chunk; default: 2048")
+    add("--no-drafts", action="store_true", help="decode one token in each pass")
+    add("--no-compute-ahead", action="store_true", help="compute no next turn while idle")
 
     cache: Any = parser.add_argument_group("the cache")
     options.add_attach_flags(cache)
     add = cache.add_argument
     add("--kv-bits", type=int, help="8 or 4: --key-bits and --value-bits together")
-    add("--prompt-cache-bytes", type=_size_or_zero, help="the most that stored prompts may take")
+    add(
+        "--prompt-cache-bytes",
+        type=_size_or_zero,
+        help="the most that stored prompts may take; default: a quarter of RAM, or --max-bytes",
+    )
+    add(
+        "--wired-limit",
+        type=_size_or_zero,
+        help="the most that macOS may not page out; 0: none; default: the GPU's working set",
+    )
     add("--prompt-cache-size", type=int, help="store so many prompts, without a pool; 0: none")
     add("--quantized-kv-start", type=int, help="begin --kv-bits at this token, without a pool")
     add("--kv-group-size", type=int, help="for --quantized-kv-start; default: 64")
@@ -124,6 +135,8 @@ def engine_settings(args: argparse.Namespace) -> Any:
         prefill_step_size=args.prefill_step_size,
         prompt_cache_size=_STORED_PROMPTS if n_stored is None else n_stored,
         prompt_cache_bytes=args.prompt_cache_bytes,
+        drafts=not args.no_drafts,
+        compute_ahead=not args.no_compute_ahead,
         pipeline=args.pipeline,
         trust_remote_code=args.trust_remote_code,
     )
@@ -167,8 +180,13 @@ def server_config(args: argparse.Namespace) -> Any:
 def _set_up_process(args: argparse.Namespace) -> None:
     """The log, and the wired limit, which keeps macOS from paging the weights out."""
     logging.basicConfig(level=args.log_level, format="%(asctime)s - %(levelname)s - %(message)s")
-    if wired := mx.device_info().get("max_recommended_working_set_size"):
-        mx.set_wired_limit(int(wired))
+    if most := int(mx.device_info().get("max_recommended_working_set_size", 0)):
+        if (wired := most if args.wired_limit is None else args.wired_limit) > most:
+            raise ValueError(
+                f"--wired-limit is {show_bytes(wired)}, but macOS allows {show_bytes(most)}. "
+                "Give less, or raise the system's iogpu.wired_limit_mb."
+            )
+        mx.set_wired_limit(wired)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:

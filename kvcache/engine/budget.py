@@ -3,6 +3,9 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+import mlx.core as mx
+import psutil
+
 from ..errors import CacheOverflowError
 from ..lm.driver import Copies
 from ..pool import Pool
@@ -38,9 +41,13 @@ class Budget:
         self, max_bytes: int | None, stored_bytes: int | None, step_size: int, stored: Copies
     ) -> None:
         self._given, self._step_size, self._stored = max_bytes, step_size, stored
-        self._stored_bytes = stored_bytes
+        if stored_bytes is None and max_bytes is None:
+            stored_bytes = ranks.least(psutil.virtual_memory().total // 4)
+        self.stored_bytes = stored_bytes
         """Only running requests may take more than this."""
         self._borrowed = 0
+        self.owed = 0
+        """What the system wants back from prompts outside a pool. Another thread sets it."""
         self.total = max_bytes or 0
         self.active: dict[Hashable, Pool] = {}
         self.idle: dict[Hashable, Pool] = {}
@@ -77,6 +84,8 @@ class Budget:
                 self._drop(key)
             self.idle.pop(key, None)
         self.active = pools
+        for pool in pools.values():  # This holds while running requests have borrowed, too.
+            pool.max_cached_bytes = self.stored_bytes
         # Stored prompts outside a pool cannot take room bit by bit, so they get half at once.
         held = sum(pool.nbytes for pool in pools.values())
         least = max(self._limit // 16, held) if pools else self._limit // 2
@@ -91,9 +100,9 @@ class Budget:
 
     @property
     def _limit(self) -> int:
-        if self._stored_bytes is None:
+        if self.stored_bytes is None:
             return self.total
-        return min(self._stored_bytes + self._borrowed, self.total)
+        return min(self.stored_bytes + self._borrowed, self.total)
 
     def _left(self) -> int:
         outside = self._stored.nbytes if self.active else 0
@@ -185,6 +194,12 @@ class Budget:
         """Hold the prompts that are stored outside any pool to the budget."""
         if not self.active:
             self._stored.shrink(self._left())
+
+    def pay(self) -> None:
+        owed, self.owed = self.owed, 0
+        if owed and self._stored.nbytes:
+            self._stored.shrink(self._stored.nbytes - owed)
+            mx.clear_cache()
 
     def close(self) -> None:
         self.park()

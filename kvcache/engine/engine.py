@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from .errors import StoppedError
 from .events import Failed, Listener
-from .messages import Cancellation, Submission
+from .messages import Cancellation, NextTurn, Submission
 from .metrics import Metrics
 from .models import Limits, Models
+from .pressure import PressureWatch
 from .request import ModelKey, Request
 from .scheduler import Scheduler
 from .settings import Settings
@@ -39,6 +40,7 @@ class Engine:
         self.scheduler = Scheduler(self.models, settings, self.metrics)
         self._numbers = itertools.count()
         self._closed = False
+        self.computes_ahead, self.rested = settings.compute_ahead, self.scheduler.rested
 
     def load(self, key: ModelKey) -> None:
         """Before run(), which otherwise loads a model when a request names it."""
@@ -46,7 +48,8 @@ class Engine:
 
     def run(self) -> None:
         """Serve requests until stop()."""
-        self.scheduler.run()
+        with PressureWatch(self.models.budget):
+            self.scheduler.run()
 
     def stop(self) -> None:
         """Safe in a signal handler."""
@@ -75,10 +78,15 @@ class Engine:
         if (limits := self.limits(request.model)) is not None:
             limits.check(request)
         submission = Submission(next(self._numbers), request, arrived or time.monotonic(), listener)
-        self.scheduler.inbox.put(submission)
+        self.scheduler.post(submission)
         if self._closed:
             self._refuse_unread()
         return Generation(self.scheduler, submission.number)
+
+    def compute_ahead(self, guess: Request, after: Request) -> None:
+        """While idle, compute the tokens that the next turn `after` a request should start with."""
+        if self.computes_ahead and after.seed is None and guess.tokens:
+            self.scheduler.post(NextTurn(guess, after))
 
     def _refuse_unread(self) -> None:
         with suppress(Empty):

@@ -29,5 +29,11 @@ class Cancellation(NamedTuple):
     """None for all of them."""
 
 
-Message = Submission | Cancellation | None
+class NextTurn(NamedTuple):
+    guess: Request
+    """Its tokens are those that the conversation's next prompt is likely to start with."""
+    after: Request
+
+
+Message = Submission | Cancellation | NextTurn | None
 """None stops the scheduler."""

@@ -35,6 +35,11 @@ class Metrics:
         reused = counter("reused_tokens", "Prompt tokens that were not computed.", "source")
         self.from_memory, self.from_disk = reused.labels("memory"), reused.labels("disk")
         self.prefilled = counter("prefilled_tokens", "Tokens prefilled, after pauses too.")
+        self.passes = counter("decode_passes", "Passes of the model for running replies.")
+        self.drafted = counter("drafted_tokens", "Guessed tokens that such passes verified.")
+        self.accepted = counter("accepted_tokens", "Those of them that became part of a reply.")
+        self.ahead = counter("ahead_tokens", "Tokens computed while idle, for a likely next turn.")
+        self.guesses = counter("guessed_turns", "Next turns, by what came of them.", "outcome")
         self.pauses = counter("pauses", "Times that a request gave way for lack of room.")
         self.loads = counter("model_loads", "Times that a model was loaded.")
         self.first_token = Histogram(

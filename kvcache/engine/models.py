@@ -4,6 +4,8 @@ import gc
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -13,14 +15,16 @@ from ..lm.driver import Copies, Driver
 from ..spec.arguments import show_bytes
 from ..spec.retention import MAX_TOKENS
 from ..spec.sizes import memory_size
-from . import ranks
+from ..step.warm import warm
+from . import ranks, timing
 from .budget import Budget
+from .costs import Costs
+from .device import DeviceWatch
 from .errors import ModelNotFoundError, RequestError, TooLongError
 from .request import ModelKey, Request
 from .settings import Settings
 
 log = logging.getLogger("kvcache")
-_MOST_DRAFTS = 64
 _PROBED_LENGTHS = 3, 30
 _TOLERANCE = 0.05  # The two batches have one shape, so they round alike.
 
@@ -69,8 +73,12 @@ class Loaded:
     limits: Limits
     drivers: list[Driver]
     """The model's, and its draft's."""
-    most_drafts: int
-    batches: bool
+    n_batching: int
+    """How many of those, from the first, can decode in batches."""
+    costs: Costs | None
+    """None if nothing is drafted."""
+    uses_draft_model: bool
+    watch: DeviceWatch
 
 
 class Models:
@@ -135,23 +143,30 @@ class Models:
             drivers["draft", key.draft] = self._drive_draft(draft, key, main.capacity, total)
         budget.activate(total, {k: d.pool for k, d in drivers.items() if d.pool is not None})
         log.info("%s; %s", main, self._memory_of(main))
-        most_drafts = 0
-        if draft is not None:
-            most_drafts = min(_MOST_DRAFTS, *(driver.rollback for driver in drivers.values()))
-            if not most_drafts:
-                log.warning("The draft model is not used, since a cache cannot take tokens back.")
-        kind = type(model).__module__, key.model
         with budget.whole():
             for driver in drivers.values():
+                log.info(warm(partial(_one_step, driver)))
                 why = driver.why_uncaptured()
                 log.info("Decoding %s.", f"runs plainly, since {why}" if why else "is captured")
-            batches = kind in self._batching or ranks.everywhere(_batches(main))
-        if batches:
-            self._batching.add(kind)
-        else:
+            n_batching = len([*takewhile(self._can_batch, drivers.values())])
+            costs = timing.costs_of(main, n_batching > 0) if settings.drafts else None
+            uses_draft = draft is not None and self._drivers[-1].new_cache().most_drafts > 0
+        if not n_batching:
             log.info("Requests take their steps in turn, since this model cannot batch them.")
+        if settings.drafts and not costs:
+            log.info("Nothing is drafted, since the cache is too small or cannot be trimmed.")
+        elif draft is not None and not uses_draft:
+            log.warning("The draft model is not used, since its cache cannot take tokens back.")
         limits = Limits(key, main.vocabulary, main.capacity)
-        return Loaded(limits, list(drivers.values()), most_drafts, batches)
+        watch = DeviceWatch([*budget.active.values()], self.copies)
+        return Loaded(limits, [*drivers.values()], n_batching, costs, uses_draft, watch)
+
+    def _can_batch(self, driver: Driver) -> bool:
+        """A draft model's rows must also take back different numbers of tokens."""
+        kind, ragged = driver.shape(), driver is self._drivers[0] or driver.holds_all
+        if ragged and (kind in self._batching or ranks.everywhere(_batches(driver))):
+            self._batching.add(kind)
+        return ragged and kind in self._batching
 
     def _memory_of(self, driver: Driver) -> str:
         settings, total = self._settings, self.budget.total
@@ -159,7 +174,7 @@ class Models:
             why = settings.no_pool or "the caches that the model keeps"
             return f"no pool, because of {why}; up to {self.copies.most} stored prompts"
         memory = f"a pool that grows on demand, up to {show_bytes(total)}"
-        if (most := settings.prompt_cache_bytes) is not None and most < total:
+        if (most := self.budget.stored_bytes) is not None and most < total:
             memory += f", of which stored prompts get {show_bytes(most)}"
         return memory
 
@@ -188,6 +203,10 @@ class Models:
         pool_options = None if settings.no_pool else pooled
         self._drivers.append(Driver(model, options, pool_options, self.copies, settings.late_bits))
         return self._drivers[-1]
+
+
+def _one_step(driver: Driver) -> None:
+    driver.new_cache().forward(mx.array([[1]]), n_logits=0)
 
 
 def _batches(driver: Driver) -> bool:

@@ -89,7 +89,7 @@ class Request:
     constraint: Constraint | None = None
     images: Sequence[Image] = ()
     n_draft: int = 3
-    """How many tokens the model's draft, if it has one, guesses at a time."""
+    """The most that a draft model guesses at a time. With 0, nothing is drafted in any way."""
     system_end: int = 0
     """Where a start ends that many prompts will have."""
     marks: Sequence[int] = ()
@@ -106,3 +106,10 @@ class Request:
         for image in self.images:
             key[image.start : image.stop] = image.identity
         return key
+
+
+def n_common(a: np.ndarray, b: np.ndarray) -> int:
+    """The length of the start that two keys share."""
+    n = min(len(a), len(b))
+    different = np.flatnonzero(a[:n] != b[:n])
+    return int(different[0]) if different.size else n

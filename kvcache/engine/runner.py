@@ -5,12 +5,14 @@ import time
 import traceback
 from bisect import insort
 from collections.abc import Iterator
+from concurrent import futures
 from contextlib import contextmanager
 from operator import attrgetter
 
 from ..errors import CacheOverflowError
+from ..lm.driver import Driver
 from ..spec.arguments import show_bytes
-from .batches import DraftedBatch, PlainBatch, RunningBatch
+from .batches import RunningBatch
 from .errors import EngineError, TooLongError
 from .events import Failed
 from .metrics import Metrics
@@ -20,6 +22,7 @@ from .settings import Settings
 
 log = logging.getLogger("kvcache")
 by_age = attrgetter("number")
+_LEAST_PASS = 32  # A pass of fewer tokens takes about as long as one of so many.
 
 
 class Runner:
@@ -34,8 +37,8 @@ class Runner:
         """Oldest first."""
         self.prefilling: list[Sequence] = []
         self._batches: list[RunningBatch] = []
-        self._common: PlainBatch | None = None
-        """The batch that others may join."""
+        self._common: dict[int, RunningBatch] = {}
+        """The batches that others may join, by their number of models."""
         self.changed = True
         """Whether a waiting request may fare better than when it was last tried."""
 
@@ -56,8 +59,16 @@ class Runner:
             n_running
         )
 
-    def n_draft(self, sequence: Sequence) -> int:
-        return min(0 if sequence.careful else sequence.request.n_draft, self.loaded.most_drafts)
+    @property
+    def decoding(self) -> bool:
+        return bool(self._batches)
+
+    def restoring(self) -> list[Sequence]:
+        return [sequence for sequence in self.waiting if sequence.restoring]
+
+    def drivers_for(self, sequence: Sequence) -> list[Driver]:
+        drafts = sequence.drafter and self.loaded.uses_draft_model
+        return self.loaded.drivers[: 2 if drafts else 1]
 
     def prefill(self) -> None:
         """About one chunk's worth for the shortest prompts, and always some for the oldest."""
@@ -70,18 +81,20 @@ class Runner:
 
     def _feed(self, sequence: Sequence, size: int) -> int:
         n_fed, logits = 0, None
-        while logits is None and n_fed < size:
-            main, start = sequence.caches[0], sequence.n_fed
+        while logits is None:
+            main, stop = sequence.caches[0], sequence.next_stop(size)
+            work = max(stop - sequence.n_fed, min(_LEAST_PASS, size // 8))
+            if n_fed and n_fed + work > size:
+                break
             (before,) = main.offsets
-            logits = sequence.prefill(size - n_fed)
-            n_fed += sequence.n_fed - start
+            logits, n_fed = sequence.prefill(stop), n_fed + work
             self._metrics.prefilled.inc(main.offsets[0] - before)
             if sequence.n_fed in sequence.marks:
                 sequence.keep(sequence.caches, shared=sequence.marks.pop(sequence.n_fed))
                 self.changed = True
         if logits is not None:
             self.changed = True
-            sequence.send_after_prefill(logits)
+            sequence.send_after_prefill(logits, self.loaded.watch)
             if sequence.n_generated == 1:
                 self._metrics.first_token.observe(time.monotonic() - sequence.submission.arrived)
             self._go_on(sequence)
@@ -106,22 +119,21 @@ class Runner:
 
     def _join(self, sequence: Sequence) -> None:
         # Rounding depends on a batch's shape, so as in mlx-lm, a request with a seed runs alone.
-        alone = sequence.careful or sequence.request.seed is not None
-        drafted = len(sequence.drivers) > 1
-        batches = self.loaded.batches and not (alone or drafted)
-        if batches and self._common is not None:
-            self._settle(self._common)
+        kind, alone = len(sequence.drivers), sequence.careful or sequence.grid
+        batches = kind <= self.loaded.n_batching and not alone
+        if batches and kind in self._common:
+            self._settle(self._common[kind])
         if not sequence.drivers:  # Another choice of its request has just failed.
             return
         self.prefilling = [s for s in self.prefilling if s is not sequence]
-        if drafted:
-            self._batches.append(DraftedBatch(sequence, self.n_draft(sequence)))
-        elif batches and (common := self._common) is not None:
+        if batches and (common := self._common.get(kind)) is not None:
             with self.failing_alone(common.rows):
                 common.add(sequence)
         else:
-            self._batches.append(batch := PlainBatch(sequence, self.loaded.limits.capacity))
-            self._common = batch if batches else self._common
+            batch = RunningBatch(sequence, self.loaded, self._metrics, self._budget.reclaim)
+            self._batches.append(batch)
+            if batches:
+                self._common[kind] = batch
 
     def decode(self) -> None:
         for batch in list(self._batches):
@@ -154,10 +166,21 @@ class Runner:
             self._settle(batch)
         if len(running := self.running()) < n_running:
             return
-        if n_running == 1:
-            self.outgrown(running[0])
-        else:
+        if n_running > 1:
             self.pause(max(running, key=by_age))
+        elif not self.drop_restored():
+            self.outgrown(running[0])
+
+    def drop_restored(self, but: Sequence | None = None) -> bool:
+        """A last resort: free the pages that waiting sequences hold, once the disk is done."""
+        others = [sequence for sequence in self.restoring() if sequence is not but]
+        for sequence in others:
+            futures.wait(sequence.restoring)
+            for driver in self.drivers_for(sequence):
+                driver.open(sequence.sought, sequence.namespace)  # This takes them, and is dropped.
+            sequence.let_go()
+            sequence.held_back = self.changed = True
+        return bool(others)
 
     def _batch_of(self, sequence: Sequence) -> RunningBatch | None:
         return next((batch for batch in self._batches if sequence in batch.rows), None)
@@ -174,7 +197,8 @@ class Runner:
         for sequence in [s for s in sequences if s.drivers]:
             try:
                 self.keep(sequence)
-            except Exception:
+            except Exception as error:
+                self.loaded.watch.saw(error)
                 log.exception("%s could not be stored for reuse.", sequence.request.name)
             self._budget.trim_stored()
         if (batch := self._batch_of(sequences[0])) is not None:
@@ -188,7 +212,7 @@ class Runner:
         self.prefilling = [s for s in self.prefilling if s is not sequence]
         self.waiting = [s for s in self.waiting if s is not sequence]
         self._batches = [batch for batch in self._batches if batch.rows]
-        self._common = self._common if self._common in self._batches else None
+        self._common = {kind: batch for kind, batch in self._common.items() if batch.rows}
         self.changed = True
 
     def pause(self, sequence: Sequence) -> None:
@@ -239,6 +263,21 @@ class Runner:
             problem = f"A prompt of {len(sequence.tokens):,} tokens can never fit {pool}."
             self.fail(sequence, TooLongError(problem, "max_bytes"))
 
+    def recover(self) -> None:
+        """After a device error no cache can be trusted. What has been sent was confirmed."""
+        if (loaded := self._models.loaded) is None or not loaded.watch.recovers():
+            return
+        log.error("The device has dropped some work, so running requests are computed again.")
+        running = self.running()
+        for batch in self._batches:
+            batch.remove(batch.rows)
+        for sequence in (*running, *self.restoring()):
+            self._forget(sequence)
+            if sequence.finished:
+                self.end(sequence)
+            else:
+                insort(self.waiting, sequence, key=by_age)
+
     @contextmanager
     def failing_alone(self, sequences: list[Sequence]) -> Iterator[None]:
         """After an error the caches cannot be trusted. Each sequence tries once more, by itself."""
@@ -247,6 +286,7 @@ class Runner:
         except Exception as error:
             if not isinstance(error, EngineError):
                 log.exception("A step failed.")
+                self.loaded.watch.saw(error)
             traceback.clear_frames(error.__traceback__)  # Their variables hold caches.
             # Those of several that have no drivers were paused before the error.
             struck = [s for s in sequences if s.drivers or len(sequences) == 1]
@@ -254,13 +294,14 @@ class Runner:
                 if (batch := self._batch_of(sequence)) is not None:
                     batch.remove(batch.rows)
                 self._forget(sequence)
+            self.recover()
             for sequence in struck:
                 if sequence.finished or sequence.number not in self.all:
                     self.end(sequence)
                 elif sequence.careful or (isinstance(error, EngineError) and len(sequences) == 1):
                     self.fail(sequence, _engine_error(error))
                 else:
-                    sequence.careful = True
+                    sequence.careful, sequence.drafter = True, None
                     insort(self.waiting, sequence, key=by_age)
 
 

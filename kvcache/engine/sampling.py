@@ -15,22 +15,26 @@ _COLDEST = 1e-4  # Below this temperature, scaled logits overflow half precision
 
 
 class Draw(NamedTuple):
-    """Lazy arrays. A draw that is thrown away leaves no trace in its sampler."""
+    """Lazy arrays, for some positions in a row. One that is thrown away leaves no trace."""
 
-    token: mx.array
+    tokens: mx.array
     state: mx.array | None
     """The random state after it."""
-    logprob: mx.array | None = None
+    logprobs: mx.array | None = None
     top_ids: mx.array | None = None
     top_logprobs: mx.array | None = None
 
-    def reported(self) -> Logprob:
-        value: Any = self.logprob
-        top: Any = []
-        if self.top_ids is not None and self.top_logprobs is not None:
-            columns: Any = self.top_ids.tolist(), self.top_logprobs.tolist()
-            top = sorted(zip(*columns, strict=True), key=lambda pair: -pair[1])
-        return Logprob(value.item(), top)
+    def reported(self) -> list[Logprob]:
+        if self.logprobs is None:
+            return []
+        values: Any = self.logprobs.tolist()
+        if self.top_ids is None or self.top_logprobs is None:
+            return [Logprob(value, []) for value in values]
+        tops: Any = self.top_ids.tolist(), self.top_logprobs.tolist()
+        return [
+            Logprob(value, sorted(zip(*top, strict=True), key=lambda pair: -pair[1]))
+            for value, *top in zip(values, *tops, strict=True)
+        ]
 
 
 @mx.compile
@@ -41,9 +45,9 @@ def _choose(logprobs: mx.array, coldness: mx.array, state: mx.array) -> tuple[mx
 
 
 @mx.compile
-def _masked(logits: mx.array, mask: mx.array) -> mx.array:
-    bits = (mask[:, None] >> mx.arange(32, dtype=mx.int32)) & 1
-    return mx.where(bits.flatten()[: logits.shape[-1]], logits, -mx.inf)
+def _masked(logits: mx.array, masks: mx.array) -> mx.array:
+    bits = (masks[..., None] >> mx.arange(32, dtype=mx.int32)) & 1
+    return mx.where(bits.flatten(1)[:, : logits.shape[-1]], logits, -mx.inf)
 
 
 class Sampler:
@@ -66,11 +70,27 @@ class Sampler:
         )
         """Whether the largest logit is all that the request wants."""
 
-    def masks(self, guesses: Sequence[int] = ()) -> list[np.ndarray | None]:
-        """For the next token, and after each guess up to the first that the constraint forbids."""
+    def draw(
+        self, logits: mx.array, sent: list[int], unsent: mx.array | None, state: mx.array | None
+    ) -> Draw:
+        """From `[1, vocabulary]`, which follows the tokens `sent` and then `unsent`."""
+        return self._draw(logits, sent, unsent, state, self._masks(()))
+
+    def draw_along(self, logits: mx.array, sent: list[int], guesses: list[int]) -> Draw:
+        """After `sent`, and after each guess up to the first that a constraint forbids.
+
+        Each draw is the model's own, given the guesses before it. So the draws up to the first that
+        differs from its guess have exactly the distribution of plain decoding.
+        """
+        masks = self._masks(guesses)
+        n_draws = len(masks) or len(guesses) + 1
+        unsent = mx.array(guesses[: n_draws - 1], mx.uint32) if self._processors else None
+        return self._draw(logits[:n_draws], sent, unsent, self.state, masks)
+
+    def _masks(self, guesses: Sequence[int]) -> list[np.ndarray]:
         if (matcher := self._matcher) is None:
-            return [None] * (len(guesses) + 1)
-        masks: list[np.ndarray | None] = [matcher.mask()]
+            return []
+        masks = [matcher.mask()]
         for guess in guesses:
             if not matcher.advance(guess):
                 break
@@ -78,33 +98,39 @@ class Sampler:
         matcher.rollback(len(masks) - 1)
         return masks
 
-    def draw(
+    def _draw(
         self,
         logits: mx.array,
         sent: list[int],
         unsent: mx.array | None,
         state: mx.array | None,
-        mask: np.ndarray | None,
+        masks: list[np.ndarray],
     ) -> Draw:
-        """`logits` is `[1, vocabulary]`, and follows the tokens `sent` and then `unsent`."""
         if self._processors:
             context = mx.array(sent[-self._n_context :], mx.uint32)
             context = context if unsent is None else mx.concatenate([context, unsent])
-            for processor in self._processors:
-                logits = processor(context, logits)
-        if mask is not None:
-            logits = _masked(logits, mx.array(mask))
+            ends = enumerate(range(context.size - len(logits) + 1, context.size + 1))
+            logits = mx.concatenate(
+                [self._penalized(logits[i, None], context[:n]) for i, n in ends]
+            )
+        if masks:
+            logits = _masked(logits, mx.array(np.stack(masks)))
         logprobs = logits - mx.logsumexp(logits, axis=-1, keepdims=True)
         if state is None:
             draw = Draw(mx.argmax(logprobs, axis=-1), None)
         else:
             draw = Draw(*self._sample(logprobs, state))
         if self._n_top is not None:
-            draw = draw._replace(logprob=logprobs[0, draw.token])
+            draw = draw._replace(logprobs=logprobs[mx.arange(len(logits)), draw.tokens])
         if self._n_top:
-            ids = mx.argpartition(-logprobs[0], kth=self._n_top - 1)[: self._n_top]
-            draw = draw._replace(top_ids=ids, top_logprobs=logprobs[0, ids])
+            ids = mx.argpartition(-logprobs, kth=self._n_top - 1)[:, : self._n_top]
+            draw = draw._replace(top_ids=ids, top_logprobs=mx.take_along_axis(logprobs, ids, 1))
         return draw
+
+    def _penalized(self, logits: mx.array, context: mx.array) -> mx.array:
+        for processor in self._processors:
+            logits = processor(context, logits)
+        return logits
 
     def _sample(self, logprobs: mx.array, state: mx.array) -> tuple[mx.array, mx.array]:
         settings = self._settings
@@ -124,8 +150,9 @@ class Sampler:
         """XTC: now and then, of the tokens above a threshold only the least likely stays."""
         settings, chances = self._settings, mx.softmax(logprobs, axis=-1)
         state, key = mx.random.split(state)
-        least = mx.where(chances > settings.xtc_threshold, chances, mx.inf).min()
-        excluded = (chances > least) & (mx.random.uniform(key=key) <= settings.xtc_probability)
+        least = mx.where(chances > settings.xtc_threshold, chances, mx.inf).min(-1, keepdims=True)
+        applies = mx.random.uniform(shape=least.shape, key=key) <= settings.xtc_probability
+        excluded = (chances > least) & applies
         if self._spared:
             excluded[:, self._spared] = False
         return mx.where(excluded, -mx.inf, logprobs), state

@@ -2,26 +2,31 @@
 
 Age decides who gives way: the newest request is paused when the pool runs short, and the oldest
 may pause any other to get in. So a request that passes a waiting one can never keep it out.
+
+While replies are running, a round tries one waiting request at most, and never waits for the disk.
 """
 
 import itertools
 import logging
 import random
+import threading
+from collections.abc import Iterator
+from concurrent import futures
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 import mlx.core as mx
-import numpy as np
 
-from ..lm.driver import Driver
 from ..pool import Lookup
+from ..spec.recurrence import PROMPT_MARGIN
 from . import ranks
+from .ahead import Ahead
 from .errors import ModelNotFoundError, RequestError
 from .events import Started
-from .messages import Cancellation, Message, Submission
+from .messages import Cancellation, Message, NextTurn, Submission
 from .metrics import Metrics
 from .models import Models
-from .request import ModelKey
+from .request import ModelKey, n_common
 from .runner import Runner, by_age
 from .sequence import Sequence
 from .settings import Settings
@@ -30,15 +35,10 @@ log = logging.getLogger("kvcache")
 _HEADROOM = 32  # tokens beyond its prompt that a request needs, to join others
 _WORTH_SHARING = 16  # tokens
 _IDLE_SECONDS = 0.5
+_PAUSE_SECONDS = 0.1  # An agent's next request comes sooner, and a person's later.
+_DISK_SECONDS = 0.005
 _ROUNDS_PER_LOOK = 16  # at the pools, for the metrics
 _ROUNDS_PER_POLL = 8  # With several ranks, each look at the inbox costs a collective.
-
-
-def _n_common(a: np.ndarray, b: np.ndarray) -> int:
-    """Short of either's last token, which is never reused."""
-    n = min(len(a), len(b)) - 1
-    different = np.flatnonzero(a[:n] != b[:n])
-    return int(different[0]) if different.size else n
 
 
 def _why_no_more(n_reused: int, n_tokens: int, found: Lookup) -> str:
@@ -70,21 +70,35 @@ class Scheduler:
         self._entropy = random.Random(ranks.from_first(random.SystemRandom().getrandbits(64)))
         self._numbers = itertools.count()
         self._loaded_at = 0
+        self._ahead = Ahead(metrics)
+        self._admitting: Iterator[bool] | None = None
+        self._awaited: list[Sequence] = []
+        """Those for which the disk is working."""
+        self.rested, self._resting = threading.Event(), threading.Lock()
+        """Set while nothing is left to do."""
+
+    def post(self, message: Message) -> None:
+        with self._resting:
+            self.rested.clear()
+            self.inbox.put(message)
 
     def run(self) -> None:
         """Until None comes in the inbox."""
         runner = self.runner
         for n_rounds in itertools.count():
-            idle = not (runner.changed or runner.running())
-            if idle:
-                self._budget.rest()
-                self._observe()
-            polls = idle or ranks.count() == 1 or n_rounds % _ROUNDS_PER_POLL == 0
-            if polls and not self._take_messages(idle):
-                break
-            if runner.changed:
-                runner.changed = False
-                self._admit()
+            runner.recover()
+            self._budget.pay()
+            idle = not (runner.changed or self._admitting or runner.running())
+            if idle or ranks.count() == 1 or n_rounds % _ROUNDS_PER_POLL == 0:
+                if not self._take_messages(idle):
+                    break
+                self._notice_the_disk()
+            if runner.changed and not self._admitting:
+                runner.changed, self._admitting = False, self._admit()
+            if self._admitting:
+                while (more := next(self._admitting, False)) and not runner.decoding:
+                    pass
+                self._admitting = self._admitting if more else None
                 self._observe()
             elif n_rounds % _ROUNDS_PER_LOOK == 0:
                 self._observe()
@@ -93,23 +107,48 @@ class Scheduler:
             runner.prefill()
             runner.decode()
 
+    def _notice_the_disk(self) -> None:
+        for sequence in list(self._awaited):
+            if ranks.everywhere(all(future.done() for future in sequence.restoring)):
+                self._awaited.remove(sequence)
+                self.runner.changed = True
+
+    def _rest(self) -> float:
+        """With no request running. Returns how long to wait for a message."""
+        if self._awaited:
+            futures.wait(self._awaited[0].restoring, _DISK_SECONDS)
+            return 0
+        self._budget.rest()
+        self._observe()
+        if self._ahead.due:
+            return 0 if self._ahead.begun else _PAUSE_SECONDS
+        with self._resting:
+            if self.inbox.empty():
+                self.rested.set()
+        return _IDLE_SECONDS
+
     def _observe(self) -> None:
         runner = self.runner
         paused = sum(sequence.started for sequence in runner.waiting)
         waiting, running = len(runner.waiting) - paused, len(runner.running())
         self._metrics.observe(self._models, waiting=waiting, paused=paused, running=running)
 
-    def _take_messages(self, wait: bool) -> bool:
+    def _take_messages(self, idle: bool) -> bool:
         messages: list[Message] = []
+        patience = self._rest() if idle else 0
         with suppress(Empty):
             while ranks.first():
-                messages.append(self.inbox.get(wait and not messages, _IDLE_SECONDS))
-        messages = ranks.from_first(messages)
-        if wait and not messages:
+                messages.append(self.inbox.get(patience > 0 and not messages, patience))
+        if messages := ranks.from_first(messages):
+            self._ahead.give_way(self._models.loaded)
+        elif idle and self._ahead.due and not self._awaited:
+            self._ahead.step(self._models.loaded)
+        elif patience:
             mx.clear_cache()  # An idle engine holds no more than its metrics say.
         for message in messages:
-            self.runner.changed = True
-            if isinstance(message, Submission):
+            if isinstance(message, NextTurn):
+                self._ahead.turns.append(message)
+            elif isinstance(message, Submission):
                 self._enter(message)
             elif isinstance(message, Cancellation):
                 for sequence in reversed(self.runner.choices_of(message.number)):
@@ -123,23 +162,35 @@ class Scheduler:
         self.runner.all |= {sequence.number: sequence for sequence in (first, *first.forks)}
         self.runner.waiting.append(first)
         self._budget.count_request()
+        self.runner.changed = True
 
-    def _admit(self) -> None:
+    def _admit(self) -> Iterator[bool]:
+        """Try the waiting requests, oldest first, with a break before each further one."""
         runner = self.runner
         while runner.waiting and not runner.running():
             wanted, limits = runner.waiting[0].request.model, self._models.limits
             if limits is not None and limits.model == wanted:
                 break
             self._switch(wanted)
-        other_model = None
+        other_model, has_tried = None, False
         for sequence in list(runner.waiting):
             if sequence.request.model != runner.loaded.limits.model:
                 other_model = other_model or sequence
-            elif sequence.number not in runner.all or (sequence.held_back and runner.running()):
                 continue
-            elif self._has_slot() and self._may_pass(sequence, other_model):
+            if has_tried and self._may_try(sequence, other_model):
+                yield True
+            if self._may_try(sequence, other_model):
+                has_tried = True
                 with runner.failing_alone([sequence]):
                     self._try_to_start(sequence)
+
+    def _may_try(self, sequence: Sequence, other_model: Sequence | None) -> bool:
+        runner = self.runner
+        if sequence not in runner.waiting or sequence in self._awaited:
+            return False
+        if sequence.held_back and runner.running():
+            return False
+        return self._has_slot(sequence) and self._may_pass(sequence, other_model)
 
     def _switch(self, key: ModelKey) -> None:
         try:
@@ -153,13 +204,17 @@ class Scheduler:
 
     def load(self, key: ModelKey) -> None:
         """No request may be running."""
+        for sequence in self.runner.restoring():
+            sequence.let_go()
         self._models.load(key)
         self._metrics.loads.inc()
         self._loaded_at = next(self._numbers)
 
-    def _has_slot(self) -> bool:
-        runner = self.runner
-        return len(runner.prefilling) < self._settings.prompt_concurrency and runner.has_slot()
+    def _has_slot(self, sequence: Sequence) -> bool:
+        """Those that the disk is working for may take as many slots again."""
+        runner, most = self.runner, self._settings.prompt_concurrency
+        may_restore = sequence.restoring or len(self._awaited) < most
+        return bool(may_restore) and len(runner.prefilling) < most and runner.has_slot()
 
     def _may_pass(self, sequence: Sequence, other_model: Sequence | None) -> bool:
         """Once a request for another model is the oldest, no newcomer may put the switch off."""
@@ -167,13 +222,11 @@ class Scheduler:
             return True
         return other_model is not next(iter(self.runner.all.values()))
 
-    def _drivers_for(self, sequence: Sequence) -> list[Driver]:
-        return self.runner.loaded.drivers[: 2 if self.runner.n_draft(sequence) else 1]
-
     def _lookup(self, sequence: Sequence, n_more: int = 0) -> Lookup:
         """What the model would reuse, and whether there is room in its draft's pool too."""
-        key, namespace = sequence.key, sequence.request.namespace
-        found = [driver.lookup(key, n_more, namespace) for driver in self._drivers_for(sequence)]
+        key, drivers = sequence.sought, self.runner.drivers_for(sequence)
+        n_more += len(sequence.tokens) - len(key)
+        found = [driver.lookup(key, n_more, sequence.namespace) for driver in drivers]
         return found[0]._replace(
             n_reused=ranks.least(found[0].n_reused),
             fits=ranks.everywhere(all(each.fits for each in found)),
@@ -185,7 +238,7 @@ class Scheduler:
         if not sequence.tokens:
             self._begin(sequence)
         if self._follows_another(sequence):
-            return
+            return sequence.let_go()
         while not (found := self._lookup(sequence, self._headroom(sequence))).fits:
             with self._budget.whole():
                 fits_alone = self._lookup(sequence).fits_alone
@@ -194,10 +247,21 @@ class Scheduler:
             if self._budget.reclaim():
                 continue
             if not runner.running():
+                if runner.drop_restored(but=sequence):
+                    continue
                 break  # Without the stored prefix, whose window takes room too, it may fit.
             if any(s.number < sequence.number for s in self._contenders()):
-                return
+                return sequence.let_go()
             runner.pause(max(runner.running(), key=by_age))
+        drivers = runner.drivers_for(sequence)
+        if (pool := drivers[0].pool) is not None:
+            self._budget.expect(pool, len(sequence.tokens) - found.n_reused)
+        if not sequence.restoring:
+            sought, n_more = sequence.sought, len(sequence.tokens) - len(sequence.sought)
+            started = (driver.prefetch(sought, n_more, sequence.namespace) for driver in drivers)
+            sequence.restoring = [future for future in started if future is not None]
+            if sequence.restoring:
+                return self._awaited.append(sequence)
         self._start(sequence, found)
 
     def _begin(self, first: Sequence) -> None:
@@ -206,7 +270,7 @@ class Scheduler:
         seeds = self._entropy if seed is None else random.Random(seed)
         for sequence in (first, *first.forks):
             own = seeds.getrandbits(64) if seed is None or sequence.choice else seed
-            sequence.begin(loaded, own)
+            sequence.begin(loaded, own, self._settings.prefill_step_size)
 
     def _contenders(self) -> list[Sequence]:
         runner = self.runner
@@ -218,11 +282,12 @@ class Scheduler:
 
     def _follows_another(self, sequence: Sequence) -> bool:
         """Share what running requests have computed. True if one will soon have computed more."""
+        own = sequence.request.key[:-1]  # A last token is never reused.
         shares = {
             other: n
             for other in self.runner.running()
-            if other.request.namespace == sequence.request.namespace
-            and (n := _n_common(sequence.request.key, other.request.key)) > other.n_kept
+            if other.namespace == sequence.namespace
+            and (n := other.reusable(n_common(own, other.request.key[:-1]))) > other.n_kept
         }
         if not shares or not self._settings.prompt_cache_size:
             return False
@@ -237,29 +302,38 @@ class Scheduler:
         return False
 
     def _start(self, sequence: Sequence, found: Lookup) -> None:
-        runner, request = self.runner, sequence.request
-        drivers, n_tokens = self._drivers_for(sequence), len(sequence.tokens)
-        if (pool := drivers[0].pool) is not None:
-            self._budget.expect(pool, n_tokens - found.n_reused)
-        if not sequence.open(drivers, n_tokens):
-            if runner.running():
+        runner, drivers = self.runner, self.runner.drivers_for(sequence)
+        n_from_disk = sum(future.result() for future in sequence.restoring[:1])
+        if not sequence.open(drivers):
+            if runner.running() or runner.drop_restored():
                 return
-            if not sequence.open(drivers, 1):
+            if not sequence.open(drivers, reuses=False):
                 return runner.outgrown(sequence)
         runner.waiting.remove(sequence)
         runner.prefilling.append(sequence)
         sequence.n_kept = sequence.n_fed
-        # A copy outside a pool cannot always be trimmed, so it is stored at every mark.
-        ends = [request.system_end, *(request.marks if pool is None else ())]
-        worth = [end for end in ends if sequence.n_fed + _WORTH_SHARING < end < n_tokens]
-        sequence.marks = {end: end == request.system_end for end in worth}
+        sequence.marks = self._marks(sequence, found)
         if not sequence.started:
-            self._announce(sequence, found)
+            self._announce(sequence, found, n_from_disk)
 
-    def _announce(self, sequence: Sequence, found: Lookup) -> None:
+    def _marks(self, sequence: Sequence, found: Lookup) -> dict[int, bool]:
+        request, n_tokens = sequence.request, len(sequence.tokens)
+        if sequence.drivers[0].pool is None:  # A copy cannot always be trimmed.
+            ends = dict.fromkeys(request.marks, False) | {request.system_end: True}
+        else:  # A repeat starts at the last checkpoint, and would make no later cut.
+            ends = (
+                {request.system_end: True} if request.system_end <= n_tokens - PROMPT_MARGIN else {}
+            )
+        if not sequence.grid:
+            return {n: x for n, x in ends.items() if sequence.n_fed + _WORTH_SHARING < n < n_tokens}
+        n_prompt = len(request.tokens)
+        ends = {n_prompt: False, n_prompt - PROMPT_MARGIN: False} | ends
+        ends |= {found.n_matched: True} if found.reason == "differs" else {}
+        return {at: x for n, x in ends.items() if (at := sequence.reusable(n)) > sequence.n_fed}
+
+    def _announce(self, sequence: Sequence, found: Lookup, n_added: int) -> None:
         (n_reused,), n_tokens = sequence.caches[0].offsets, len(sequence.tokens)
-        n_from_disk = max(n_reused - (found.n_reused - found.n_from_disk), 0)
-        n_from_disk = min(n_from_disk, found.n_from_disk)
+        n_from_disk = max(min(n_reused - (found.n_reused - n_added), n_added), 0)
         self._metrics.prompt_tokens.inc(n_tokens)
         self._metrics.from_memory.inc(n_reused - n_from_disk)
         self._metrics.from_disk.inc(n_from_disk)
@@ -267,4 +341,6 @@ class Scheduler:
         differs_at = found.n_matched if parts and 0 < found.n_matched < n_tokens - 1 else None
         sequence.started = True
         why = _why_no_more(n_reused, n_tokens, found)
+        if sequence.grid and n_reused == sequence.reusable(found.n_matched) and not differs_at:
+            why = f"a seed reuses only other seeded prompts, in chunks of {sequence.grid}"
         sequence.tell(Started(n_reused, n_from_disk, why, differs_at))

@@ -1,21 +1,35 @@
-"""One choice of a request: its tokens, from the prompt to the end of the reply."""
+"""One choice of a request: its tokens, from the prompt to the end of the reply.
 
-from collections.abc import Iterable
+A GPU picks kernels by shape, so rounding follows how tokens are cut into passes. A repeated request
+must therefore end its prompt in the same passes as the first time. One with a seed cuts all of its
+prompt on a grid, and shares only rows that were cut in that way.
+
+    any request    ... stored | chunk | chunk | tail | last      a repeat starts at `tail` or `last`
+                                              ^ a hybrid's last checkpoint
+    with a seed    | 512 | 512 | 512 | tail | last               only whole chunks are stored
+"""
+
+from collections.abc import Hashable
+from concurrent.futures import Future
 from typing import Any
 
 import mlx.core as mx
 
 from ..lm.batch_caches import BatchCache
 from ..lm.driver import Driver
+from ..spec.recurrence import NEAR
 from . import ranks
+from .device import DeviceWatch
+from .drafts import NOTHING, ContextDrafter, Draft, Rate
 from .events import Finished, FinishReason, Generated, Prefilling
 from .messages import Submission
 from .models import Loaded
 from .sampling import Draw, Sampler
 
-_LAST_PASS = 128  # For up to so many tokens, their logits cost less than another pass of the model.
+_GRID = 512
 _LARGE_CHUNK = 512
 _UNLIMITED = 2**62
+_DRAFT_MODEL_PRIOR = 0.7
 
 
 class Sequence:
@@ -45,10 +59,24 @@ class Sequence:
         """Offsets at which to store the prompt on the way, and whether others branch there."""
         self.n_kept = 0
         """So many of its tokens were found in the store, or have been put there."""
+        self.restoring: list[Future[int]] = []
+        """While it waits: what the disk is adding to each of its models' pools."""
+        self.grid = 0
+        """With a seed, the length of every chunk."""
+        self.namespace: Hashable = self.request.namespace
+        self.drafter: ContextDrafter | None = None
+        self.draft_rate = Rate(_DRAFT_MODEL_PRIOR)
+        self.guessed: tuple[int, list[int]] = 0, []
+        """The draft model's latest guesses, and the offset of the first."""
         self._embeddings: tuple[int, mx.array] | None = None
 
-    def begin(self, loaded: Loaded, seed: int) -> None:
+    def begin(self, loaded: Loaded, seed: int, step_size: int) -> None:
         request, limits = self.request, loaded.limits
+        if request.seed is not None:
+            self.grid = min(_GRID, step_size)
+            self.namespace = "seeded", self.grid, request.namespace
+        elif request.n_draft and loaded.costs:
+            self.drafter = ContextDrafter()
         self.sampler = Sampler(request, limits.vocabulary, seed)
         self.tokens = list(request.tokens)
         wanted = len(self.tokens) + (request.max_tokens or _UNLIMITED)
@@ -76,20 +104,23 @@ class Sequence:
     def n_left(self) -> int:
         return self._most_tokens - len(self.tokens)
 
-    def send(self, drawn: Iterable[tuple[int, Draw | None]]) -> None:
+    def draft(self, most: int) -> Draft:
+        if self.drafter is None or self.finished:
+            return NOTHING
+        return self.drafter.draft(self.tokens, min(most, self.n_left - 1))
+
+    def send(self, tokens: list[int], draw: Draw | None) -> None:
         """Add tokens to the reply, as far as it goes. A plain sampler's need no draw."""
-        event = Generated(self.choice, [], [])
+        n_before = len(self.tokens)
         reason: FinishReason | None = None
-        for token, draw in drawn:
+        for token in tokens:
             if draw is not None:
                 self.sampler.accept(token, draw)
-                if draw.logprob is not None:
-                    event.logprobs.append(draw.reported())
             self.tokens.append(token)
-            event.tokens.append(token)
             if reason := "stop" if self._stops_at(token) else None if self.n_left else "length":
                 break
-        self.tell(event)
+        sent = self.tokens[n_before:]
+        self.tell(Generated(self.choice, sent, draw.reported()[: len(sent)] if draw else []))
         if reason is not None:
             self.finish(reason)
 
@@ -104,17 +135,32 @@ class Sequence:
             self.finished = True
             self.tell(Finished(self.choice, reason))
 
-    def open(self, drivers: list[Driver], n_tokens: int) -> bool:
-        """Run, from what is stored of the first `n_tokens`. False if the rest has no room."""
-        self.drivers, key = drivers, self.key[:n_tokens]
-        self.caches = [self._open(driver, key) for driver in drivers]
+    def reusable(self, n_tokens: int) -> int:
+        """How many of its first `n_tokens` may come from the store, or go there."""
+        if not self.grid:
+            return n_tokens
+        return min(n_tokens, len(self.request.tokens) - 1) // self.grid * self.grid
+
+    @property
+    def sought(self) -> list[int]:
+        """What the store is asked for. Its last token is never reused."""
+        return self.key[: self.reusable(len(self.tokens) - 1) + 1]
+
+    def open(self, drivers: list[Driver], reuses: bool = True, guess: bool = False) -> bool:
+        """Run, from what is stored in memory. False if the rest has no room."""
+        self.drivers, key = drivers, self.sought if reuses else self.key[:1]
+        self.caches = [self._open(driver, key, guess) for driver in drivers]
+        self.restoring = []
         return self._make_room()
 
-    def _open(self, driver: Driver, key: list[int]) -> BatchCache:
-        cache = driver.open(key, self.request.namespace)
-        while not ranks.everywhere((n := ranks.least(cache.offsets[0])) == cache.offsets[0]):
-            cache = driver.open(key[: n + 1], self.request.namespace)
-        return cache
+    def _open(self, driver: Driver, key: list[int], guess: bool) -> BatchCache:
+        while True:
+            cache = driver.open(key, self.namespace, guess)
+            n_reused = self.reusable(ranks.least(cache.offsets[0]))
+            if ranks.everywhere(n_reused == cache.offsets[0]):
+                cache.expect_prompt(len(self.tokens), self.grid)
+                return cache
+            key = key[: n_reused + 1]
 
     def fork_from(self, other: "Sequence") -> bool:
         """Run, from another choice that has just been prefilled. False if there is no room."""
@@ -128,38 +174,46 @@ class Sequence:
             self.let_go()
         return fits
 
-    def prefill(self, most: int) -> mx.array | None:
-        """Feed up to `most` tokens, stopping at a mark. After the last, give its logits."""
+    def next_stop(self, step_size: int) -> int:
+        """Where the next pass of its prefill ends. After a pause, the reply is part of that."""
+        start, last = self.n_fed, len(self.request.tokens if self.grid else self.tokens) - 1
+        if start >= last:
+            return start + 1
+        if self.grid:
+            return min(start + self.grid, last)
+        checkpoints = [n for cache in self.caches for n in cache.checkpoints_until(last)[-1:]]
+        return min(last, start + step_size, *(n for n in (*self.marks, *checkpoints) if n > start))
+
+    def prefill(self, stop: int) -> mx.array | None:
+        """Feed up to next_stop(). After the last token, give its logits."""
         start, end = self.n_fed, len(self.tokens)
-        stop = min(end, start + most, *(mark for mark in self.marks if mark > start))
-        if stop == end and end - start > _LAST_PASS:
-            stop -= 1
         (main, *drafts), logits = self.caches, None
         for driver, cache in zip(self.drivers[1:], drafts, strict=True):
             if chunk := self.tokens[cache.offsets[0] : stop]:
                 cache.forward(mx.minimum(mx.array([chunk]), driver.vocabulary - 1), n_logits=0)
         if chunk := self.tokens[main.offsets[0] : stop]:
             rows = self._image_rows(main.offsets[0], stop)
-            logits = main.forward(mx.array([chunk]), n_logits=int(stop == end), embeddings=rows)
-        if logits is not None:
+            decodes = stop == end or (self.grid and stop >= len(self.request.tokens))
+            logits = main.forward(mx.array([chunk]), n_logits=int(decodes), embeddings=rows)
+        if stop == end and logits is not None:
             self._embeddings = None
             return logits[0]
-        mx.eval([cache.pending() for cache in self.caches])
+        if stop - start > NEAR or end - stop > NEAR:
+            mx.eval([cache.pending() for cache in self.caches])
         if stop - start >= _LARGE_CHUNK:
             mx.clear_cache()  # The next chunk's temporaries have other sizes.
         self.tell(Prefilling(stop, end))
         return None
 
-    def send_after_prefill(self, logits: mx.array) -> None:
+    def send_after_prefill(self, logits: mx.array, watch: DeviceWatch) -> None:
         """The next token of this choice, and the first of each that forks from it."""
-        choices, draws = [self, *self.forks], []
-        for choice in choices:
-            sampler, own = choice.sampler, mx.array(logits)  # Penalties assign to their argument.
-            draws.append(sampler.draw(own, choice.tokens, None, sampler.state, *sampler.masks()))
+        choices = [self, *self.forks]
+        draws = [c.sampler.draw(logits, c.tokens, None, c.sampler.state) for c in choices]
         mx.eval(draws, [cache.pending() for cache in self.caches])
+        watch.confirm(draws[0].tokens)
         for choice, draw in zip(choices, draws, strict=True):
-            token: Any = draw.token.item()
-            choice.send([(token, draw)])
+            tokens: Any = draw.tokens.tolist()
+            choice.send(tokens, draw)
 
     def _image_rows(self, start: int, stop: int) -> mx.array | None:
         """The embeddings of these tokens, if there are patches among them."""
@@ -180,9 +234,13 @@ class Sequence:
     def keep(self, caches: list[BatchCache], row: int = 0, shared: bool = False) -> None:
         """Store what these hold of it."""
         for driver, cache in zip(self.drivers, caches, strict=True):
-            if n_fed := cache.offsets[row]:
-                driver.keep(cache, row, self.key[:n_fed], self.request.namespace, shared)
+            if 0 < (n_fed := cache.offsets[row]) == self.reusable(n_fed):
+                driver.keep(cache, row, self.key[:n_fed], self.namespace, shared)
         self.n_kept = min(cache.offsets[row] for cache in caches)
 
     def let_go(self) -> None:
         self.drivers, self.caches, self.marks, self._embeddings = [], [], {}, None
+        self.guessed = 0, []
+        for future in self.restoring:
+            future.cancel()
+        self.restoring = []

@@ -21,7 +21,9 @@ class Settings:
     prompt_cache_size: int = 10
     """The most prompts that are stored outside a pool. With 0, a pool stores none either."""
     prompt_cache_bytes: int | None = None
-    """Only running requests may take more than this."""
+    """Only running requests may take more. Without it or `max_bytes`, a quarter of RAM."""
+    drafts: bool = True
+    compute_ahead: bool = True
     pipeline: bool = False
     """Whether ranks take some layers each, and not a slice of every layer."""
     trust_remote_code: bool = False

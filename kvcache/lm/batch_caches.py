@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 from mlx_lm.generate import maybe_quantize_kv_cache
-from mlx_lm.models.cache import can_trim_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import RotatingKVCache, can_trim_prompt_cache, trim_prompt_cache
 
 from ..errors import CacheOverflowError, RollbackError
 from ..model.cache import ModelCache
+from ..model.host import leaves
 from .attachment import Attachment
 from .layers import model_caches_in
 
@@ -29,15 +30,46 @@ class LateBits(NamedTuple):
 class BatchCache(ABC):
     """All that a model remembers of some sequences, one in each row."""
 
+    _model: Attachment
+    _late_bits: LateBits | None
+
     @property
     @abstractmethod
     def offsets(self) -> list[int]:
         """How many tokens each row holds."""
 
     @property
+    def most_drafts(self) -> int:
+        """How many tokens a pass may add to its first, and trim() take back, changing no result."""
+        late, (offset, *_) = self._late_bits, sorted(self.offsets, reverse=True)
+        ends = [late.start] if late and offset < late.start else []
+        if (limit := self._model.setup.reuse_limit) is not None:
+            ends.append(limit)
+        return max(min([self._rollback(), *(end - offset - 1 for end in ends)]), 0)
+
     @abstractmethod
-    def rollback(self) -> int:
-        """How many tokens trim() can always take back."""
+    def _rollback(self) -> int: ...
+
+    @property
+    def replays(self) -> bool:
+        """Whether trim() runs recurrent layers again."""
+        return any(cache.slots.of_layer for cache in self._model_caches())
+
+    def expect_prompt(self, n_tokens: int, grid: int) -> None:
+        """For one row, which may have been opened on only a start of it. See ModelCache.grid."""
+        for cache in self._model_caches():
+            cache.grid = grid
+            if cache.pooled and cache.prompts[0].end != n_tokens:
+                cache.end_prompt(0, n_tokens, guessed=False)
+
+    def checkpoints_until(self, stop: int) -> list[int]:
+        """Where one row will store its recurrent state, from here up to an offset."""
+        return [
+            offset
+            for cache in self._model_caches()
+            if cache.pooled and cache.slots.of_layer and stop > cache.offsets[0]
+            for offset in cache.kv.pool.checkpoint_offsets(cache.kv, stop - cache.offsets[0])
+        ]
 
     def forward(
         self,
@@ -110,8 +142,7 @@ class StepCache(BatchCache):
     def offsets(self) -> list[int]:
         return self.cache.offsets
 
-    @property
-    def rollback(self) -> int:
+    def _rollback(self) -> int:
         shape = self.cache.shape
         bounded = self.cache.slots.of_layer or any(r.bounded for r in shape.retentions)
         return shape.rollback if bounded else _ANY_DISTANCE
@@ -169,9 +200,10 @@ class ListCache(BatchCache):
     def offsets(self) -> list[int]:
         return self._offsets
 
-    @property
-    def rollback(self) -> int:
-        if not can_trim_prompt_cache(self._caches):
+    def _rollback(self) -> int:
+        # A stock ring can be trimmed only until it is full, and a batch only in all rows alike.
+        rings = any(type(cache) is RotatingKVCache for cache in leaves(self._caches))
+        if self._merged or rings or not can_trim_prompt_cache(self._caches):
             return 0
         return min((cache.shape.rollback for cache in self._model_caches()), default=_ANY_DISTANCE)
 

@@ -1,9 +1,11 @@
 """A model as the engine drives it, and what is stored of its sequences."""
 
 from collections.abc import Hashable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
 from ..model.weights import digest
@@ -80,9 +82,24 @@ class Driver:
         detach(self.model)
 
     @property
-    def rollback(self) -> int:
-        """How many tokens a cache can always take back."""
-        return self.new_cache().rollback
+    def holds_all(self) -> bool:
+        return self._attachment.holds_all
+
+    @property
+    def keeps_guesses(self) -> bool:
+        """A copy outside a pool would push out a real prompt."""
+        return bool(self._copies.most) and not self.stores_copies
+
+    def shape(self) -> str:
+        """All that the time of a pass depends on, besides the device."""
+        model = self._attachment
+        weights: Any = tree_flatten(self.model.parameters())
+        stored = (model.layout.options(), model.sample().target) if model.setup.stores else None
+        sizes = [(name, x.shape, x.dtype) for name, x in weights]
+        name, args = model.model_class.__module__, getattr(self.model, "args", None)
+        return repr(
+            (name, vars(args) if args else None, sizes, stored, self.pool is None, self.late_bits)
+        )
 
     def why_uncaptured(self) -> str:
         """Why decoding passes run plainly, or "" if they are traces. The first call probes."""
@@ -99,10 +116,18 @@ class Driver:
             return StepCache(model, model.new_cache(), self.late_bits)
         return ListCache(model, make_prompt_cache(self.model), 0, self.late_bits)
 
-    def lookup(self, key: list[int], n_more: int, namespace: Hashable) -> Lookup:
+    def prefetch(self, key: list[int], n_more: int, namespace: Hashable) -> Future[int] | None:
+        """Pool.prefetch(), if there is a disk. Nothing else here reads it."""
+        if self.stores_copies or self.pool is None or self.pool.disk is None:
+            return None
+        return self.pool.prefetch(*self._attachment.reusable(key, n_more), namespace)
+
+    def lookup(
+        self, key: list[int], n_more: int, namespace: Hashable, guess: bool = False
+    ) -> Lookup:
         """Pool.lookup(). For copies it is an upper bound: only open() shows what can be trimmed."""
         if not self.stores_copies:
-            return self._attachment.lookup(key, n_more, namespace)
+            return self._attachment.lookup(key, n_more, namespace, disk=False, guess=guess)
         trie = private.trie_of(self._copies.entries)
         found = trie.search((self._weights, namespace), key[:-1])
         n = len(key) - 1 if found.exact is not None else found.common_prefix
@@ -113,11 +138,11 @@ class Driver:
         room = self.pool.lookup((), len(key) + n_more)
         return Lookup(n, n, reason, room.fits, room.fits_alone)
 
-    def open(self, key: list[int], namespace: Hashable) -> BatchCache:
+    def open(self, key: list[int], namespace: Hashable, guess: bool = False) -> BatchCache:
         """One row, with the longest stored prefix of a prompt short of its last token."""
         model = self._attachment
         if not self.stores_copies:
-            return StepCache(model, model.open(key, namespace), None)
+            return StepCache(model, model.open(key, namespace, disk=False, guess=guess), None)
         caches, rest = self._copies.entries.fetch_nearest_cache((self._weights, namespace), key)
         if not caches:
             return self.new_cache()
@@ -137,5 +162,7 @@ class Driver:
         if isinstance(own, StepCache) and not self.stores_copies:
             self._attachment.release(own.cache, key, namespace, shared)
         else:
+            mx.eval(own.pending())
+            mx.synchronize()  # This raises if the device has dropped any of the work.
             name, kind = (self._weights, namespace), "system" if shared else "assistant"
             self._copies.entries.insert_cache(name, key, own.as_list(), cache_type=kind)

@@ -97,6 +97,8 @@ class ModelCache:
         self.shifts = (Shifts(),) * len(kv.offsets)
         self.stops: list[int] | None = None
         """While a padded prompt is fed, the offset at which each row's real tokens end."""
+        self.grid = 0
+        """If set, checkpoints lie only at ends of passes on its multiples, and so change no bit."""
         self.checked: Weights | None = None
         """The weights that the rows' origins were last brought up to date for."""
         self.decoding = False

@@ -162,4 +162,10 @@ def _cuts(cache: ModelCache, row: int, offset: int, n_tokens: int) -> list[int]:
     in_a_reply = offset >= cache.prompts[row].end
     if not cache.pooled or (in_a_reply and offset // STRIDE == (offset + n_tokens) // STRIDE):
         return []
+    if grid := cache.grid:
+        end, wanted = offset + n_tokens, cache.kv.pool.checkpoint_offsets
+        serves = (
+            end % grid == 0 and max(wanted(cache.kv, n_tokens + grid - 1, row), default=0) >= end
+        )
+        return [n_tokens] * serves
     return [at - offset for at in cache.kv.pool.checkpoint_offsets(cache.kv, n_tokens, row)]

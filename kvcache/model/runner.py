@@ -213,19 +213,26 @@ class Runner:
             raise ValueError("This model has no pool. Attach it with `max_bytes`.")
         return self.pool
 
-    def lookup(self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None) -> Lookup:
+    def lookup(
+        self, tokens: Tokens, reserve: int = 0, namespace: Hashable = None, **how: bool
+    ) -> Lookup:
         """Pool.lookup(), under the weights that the model has now."""
-        return self.current_pool().lookup(*self._reusable(tokens, reserve), namespace)
+        tokens, reserve = self.reusable(tokens, reserve)
+        return self.current_pool().lookup(tokens, reserve, namespace, **how)
 
-    def _reusable(self, tokens: Tokens, reserve: int) -> tuple[Tokens, int]:
+    def reusable(self, tokens: Tokens, reserve: int) -> tuple[Tokens, int]:
+        """What to ask the pool for, so that it gives only rows that are valid for this prompt."""
         if self.setup.may_reuse(len(tokens)):
             return tokens, reserve
         return tokens[:1], reserve and reserve + len(tokens) - 1
 
-    def open(self, tokens: Tokens, namespace: Hashable = None, reserve: int = 0) -> ModelCache:
+    def open(
+        self, tokens: Tokens, namespace: Hashable = None, reserve: int = 0, **how: bool
+    ) -> ModelCache:
         """A cache on the longest stored prefix of a prompt."""
         pool = self.current_pool(self.stock_caches())
-        kv, n_reused = pool.open(*self._reusable(tokens, reserve), namespace)
+        sought, reserve = self.reusable(tokens, reserve)
+        kv, n_reused = pool.open(sought, reserve, namespace, **how)
         cache = self.new_cache(kv)
         cache.prompts = (Prompt(len(tokens), guessed=False, fetched=n_reused > 0),)
         return cache

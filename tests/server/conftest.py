@@ -100,3 +100,11 @@ def no_step_fails(caplog, request):
     yield
     errors = [r.getMessage() for r in caplog.get_records("call") if r.exc_info]
     assert not errors or "fails" in request.node.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def steady_costs():
+    """Times would differ from run to run, and with them the drafts."""
+    curve = {"tokens": [1, 4, 32, 128], "passes": [1.1, 1.3, 2, 2.5], "replay": 0.02}
+    with mock.patch("kvcache.engine.timing.measure", return_value=curve):
+        yield

@@ -232,4 +232,4 @@ def test_the_last_layer_attends_only_where_its_logits_are_used(saved, check, mon
     monkeypatch.setattr(Step, "attend", noting)
     with served(saved(), "--max-bytes", "1MB", "--prefill-step-size", 200) as client:
         check(saved(), tokens(300), client.ask(tokens(300)))
-    assert layers[100] == layers[1] == layers[200] | {max(layers[1])} != layers[200]
+    assert layers[1] == layers[200] | {max(layers[1])} != layers[200] == layers[99]

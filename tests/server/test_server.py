@@ -48,7 +48,7 @@ def test_reuse_is_reported_and_changes_no_reply(sliding, check):
     (client, folder), prompt = sliding, tokens(60, 11)
     asked = [(prompt, {}), (prompt, {}), (prompt, {"seed": 1}), ([*prompt, 95], {})]
     replies = [check(folder, p, client.ask(p, logprobs=True, **more)) for p, more in asked]
-    assert [reply.reused for reply in replies] == [0, 59, 59, 60]
+    assert [reply.reused for reply in replies] == [0, 59, 0, 60]
 
 
 def test_a_salt_keeps_tenants_apart(sliding):
@@ -132,13 +132,14 @@ def test_a_request_reuses_the_prompt_of_one_that_is_still_decoding(saved, check)
 @pytest.mark.parametrize("flags", [[], ["--kv-bits", 8]], ids=["plain", "8 bits"])
 def test_a_hybrid_keeps_the_bounds_on_what_is_recomputed(saved, check, more, flags):
     folder = saved("qwen3_5", head_dim=32, num_hidden_layers=4)
-    with served(folder, *flags) as client:
+    grid = 32 if more else 0  # With a seed, up to a chunk more is computed.
+    with served(folder, *flags, "--prefill-step-size", grid or 2048) as client:
 
         def recomputed(prompt, n_unchanged):
             reply = client.ask(prompt, **more)
             if not flags:
                 check(folder, prompt, reply)
-            return n_unchanged - reply.reused
+            return n_unchanged - reply.reused - grid
 
         first = tokens(600)
         turn = first + client.ask(first, **more).tokens
@@ -150,13 +151,14 @@ def test_a_hybrid_keeps_the_bounds_on_what_is_recomputed(saved, check, more, fla
 
 def test_six_agents_take_turns_on_a_hybrid(saved, check):
     folder, histories = saved("lfm2"), [tokens(40, agent) for agent in range(6)]
-    with served(folder, "--max-bytes", "8MB") as client:
+    with served(folder, "--max-bytes", "8MB", "--prefill-step-size", 16) as client:
         for turn in range(3):
             for agent, history in enumerate(histories):
                 reply = check(
                     folder, history, client.ask(history, **({"seed": 1} if agent else {}))
                 )
-                assert reply.reused == (len(history) - 4 if turn else 0)
+                stored = (len(history) - 12) // 16 * 16 if agent else len(history) - 4
+                assert reply.reused == (stored if turn else 0)
                 history += reply.tokens + tokens(3, turn)
 
 
@@ -169,7 +171,8 @@ def test_a_draft_changes_no_reply(saved, check, name):
     with served(folder, "--draft-model", folder, "--max-bytes", "4MB") as client:
         with passes(client) as shapes:
             check(folder, prompt, client.ask(prompt, 17, logprobs=True), 17)
-        assert shapes == [(1, 30), *[(1, 4)] * 4]
+        n_prefills = shapes.index((1, 1)) + 1
+        assert sum(n for _, n in shapes[:n_prefills]) == 30 and len(shapes) - n_prefills <= 5
         sampled = stock_tokens(folder, prompt, 12, 4, penalty=1.3, temp=1)
         for more in ({}, {"draft_model": short, "num_draft_tokens": 40}):
             assert client.ask(prompt, 12, **hot, **more).tokens == sampled
