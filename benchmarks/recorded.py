@@ -2,11 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
 VARIABLE = "KVCACHE_RECORDINGS"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Turn(NamedTuple):
@@ -45,12 +49,13 @@ def messages(path: Path) -> Iterator[tuple[str, str]]:
             yield message["role"], content
 
 
-def turns(path: Path, encode: Callable[[str], list[int]], context: int) -> Iterator[Turn]:
+def turns(path: Path, context: int) -> Iterator[Turn]:
     """Each reply, after the last `context` tokens of all that came before it."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json"))
     history: list[int] = []
     for role, text in messages(path):
-        history += encode(f"<|im_start|>{role}\n")
-        own = encode(f"{text}<|im_end|>\n")
+        history += tokenizer.encode(f"<|im_start|>{role}\n").ids
+        own = tokenizer.encode(f"{text}<|im_end|>\n").ids
         if role == "assistant":
             yield Turn(history[-context:], own)
         history += own

@@ -31,11 +31,13 @@ SUITES = [
     "pool",
     "first_use",
     "server",
+    "engine",
+    "drafts_modelled",
     "disk",
     "disk_counts",
     "shapes",
 ]
-PARTS = {"families": 7, "prefill": 2, "attention": 2, "shapes": 4}
+PARTS = {"families": 7, "prefill": 2, "attention": 2, "shapes": 4, "engine": 2}
 """Under --warm, so many processes divide the cases that a suite passes through harness.share()."""
 
 

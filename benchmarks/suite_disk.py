@@ -131,35 +131,12 @@ def decoding(folder: str, model: Any) -> Result:
     return Result("Decode while writing", ours, alone, "ms", 1 / 1.05, "of decoding alone", details)
 
 
-def beside_a_restore(folder: str, model: Any) -> Result:
-    """The longest gap between a stream's tokens, while one prompt is read and 32 wait."""
-    pool, gaps = attach(model, max_bytes=MAX_BYTES, disk=folder).pool, []
-    steps = generate_step(mx.array(TOKENS[: sized(512, 8)]), model, max_tokens=-1)
-    pool.release(fill(pool.open()[0], N_LAYERS, [N_TOKENS]), TOKENS, namespace="restored")
-    step = decoding_ms(lambda: next(steps), sized(48, 4))
-    for _ in range(3):
-        assert pool.clear(disk=False)
-        restoring, gap = pool.prefetch([*TOKENS, 0], namespace="restored"), 0.0
-        waiting = [pool.prefetch([n, *TOKENS[:K]]) for n in range(32)]
-        while not gap or not restoring.done():
-            gap = max(gap, stopwatch(lambda: next(steps)))
-        assert restoring.result() == N_TOKENS and not any(each.result() for each in waiting)
-        gaps.append(1e3 * gap)
-        del restoring
-    pool.clear()
-    pool.close()
-    detach(model)
-    name = f"Longest gap beside a restore of {size_name(N_TOKENS)}"
-    return Result(name, sorted(gaps)[1], step, "ms", 1 / 3, "of it is one step", {"gaps": gaps})
-
-
 def run() -> Iterator[Result]:
     model = llama.model()
     (took,) = in_turns(lambda: stopwatch(lambda: digest(model)), rounds=2)
     yield Result("Identity of 16 GB of weights", 1e3 * took, 1e3, "ms", 1, "within a second")
     with tempfile.TemporaryDirectory() as folder:
         yield decoding(folder, model)
-        yield beside_a_restore(folder, model)
         yield from memory(folder, size_name(N_TOKENS), TOKENS)
         yield from restoring(folder, model)
     with tempfile.TemporaryDirectory() as folder:

@@ -11,14 +11,11 @@ from collections.abc import Iterable, Iterator
 
 import recorded
 from harness import K, Result, sized
-from huggingface_hub import hf_hub_download
 from recorded import Turn
-from tokenizers import Tokenizer
 
 from kvcache.engine.costs import WIDTHS, Costs, Pace
 from kvcache.engine.drafts import ContextDrafter, Draft
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT = 128 * K
 # 4-bit matmuls on an M4 Pro, as reported in MLX's tracker (3852).
 M4_PRO = Costs((1, 2, 3, 4, 5, 8, 10, 32), (1, 1, 1.13, 1.43, 1.75, 2.84, 4.5, 4.5))
@@ -90,12 +87,7 @@ def run() -> Iterator[Result]:
         yield modelled(f"Drafts on random tokens, {name}", noise, costs, 0.98)
     if not recorded.paths():
         return
-    tokenizer = Tokenizer.from_file(hf_hub_download(TOKENIZER, "tokenizer.json"))
-    turns = [
-        turn
-        for path in recorded.paths()
-        for turn in recorded.turns(path, lambda text: tokenizer.encode(text).ids, CONTEXT)
-    ]
+    turns = [turn for path in recorded.paths() for turn in recorded.turns(path, CONTEXT)]
     for name, (costs, target) in CURVES.items():
         yield modelled(f"Drafts on recorded sessions, {name}", turns, costs, target)
     yield drafting_time(*max(turns, key=lambda turn: (len(turn.history), len(turn.reply))))

@@ -18,7 +18,7 @@ from ..spec.origin import Origin
 from ..spec.retention import Retention, retention_of
 from .recurrent import history
 from .recurrent.history import Sizes, State
-from .recurrent.modules import Arrays, RecurrentModule
+from .recurrent.modules import Arrays, Replay
 from .shifts import Shifts
 from .weights import Weights, is_reusable
 
@@ -273,7 +273,7 @@ class ModelCache:
         if targets != self.offsets or self.loose:
             if problem := self._why_no_replay(targets):
                 raise RollbackError(problem)
-            state = history.rewound(earlier, targets, self._modules() if any(targets) else ())
+            state = history.rewound(earlier, targets, self._replay() if any(targets) else None)
         kv = self.owned()
         try:
             self.state = state  # First: trim(0) can finish from here, and not the other way round.
@@ -283,9 +283,9 @@ class ModelCache:
             raise
         self._count_state()
 
-    def _modules(self) -> Sequence[RecurrentModule]:
+    def _replay(self) -> Replay | None:
         """The model's, if it is still attached and has the weights that the histories need."""
-        return () if self.runner is None else self.runner.modules_for(self.kv.origins)
+        return None if self.runner is None else self.runner.replay_for(self.kv.origins)
 
     def _why_no_replay(self, targets: Sequence[int]) -> str | None:
         rows = zip(self.state.histories, self.offsets, targets, strict=True)
@@ -297,7 +297,7 @@ class ModelCache:
                     f"recurrent layers can undo only {offset - floor:,}. Attach the model with a "
                     "higher `rollback`, trim less, or trim all."
                 )
-        if any(targets) and not self._modules():
+        if any(targets) and not self._replay():
             return (
                 "Recurrent layers go back by running again, but the model that filled this cache "
                 "has been detached or has other weights. Make a new cache."

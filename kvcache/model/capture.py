@@ -1,5 +1,6 @@
 """A model's short passes as traces, and the probe that says whether they give its logits."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -12,12 +13,14 @@ from .cache import ModelCache
 from .forward import Pass
 from .probe import describe
 from .recurrent.history import State
-from .recurrent.modules import Arrays, RecurrentModule, running
+from .recurrent.modules import Arguments, Arrays, RecurrentModule, has_tokens, replayed, running
 from .recurrent.passes import RecurrentPass
 from .state_probe import gap, rounding
 
 Forward = Callable[[mx.array, Any], mx.array]
 """Calls the model on some tokens, with layers that are views of the second argument."""
+_MOST_REPLAYED = 32
+_serials = itertools.count()
 
 
 class _TracedPass:
@@ -55,6 +58,16 @@ class CapturedModel:
         self._like: list[ModelCache] = []
         self._captured = capture(partial(_traced, forward, modules, self._like))
         self._only_one_token = False
+        self._modules, self._serial = modules, next(_serials)
+        # As in step/capture.py, the serial tells this function from an earlier one at its address.
+        self._replayed = mx.compile(lambda _, *state: replayed(modules, *state))
+
+    def replay(self, given: list[Arguments], before: Arrays) -> Arrays:
+        """A trace for one row's few tokens, as after a draft. Other shapes are too many."""
+        values = [x for named in given for x in named.values()]
+        if all(has_tokens(x) and len(x) == 1 and x.shape[1] < _MOST_REPLAYED for x in values):
+            return self._replayed(self._serial, given, before)
+        return replayed(self._modules, given, before)
 
     @property
     def n_traces(self) -> int:

@@ -166,12 +166,16 @@ class Runner:
                 self.latest_pool[0] = setup.new_pool(layout, self.weights.name)
         self.setup = setup
 
-    def modules_for(self, origins: Sequence[Origin | None]) -> Sequence[Any]:
-        """The recurrent modules, if they still have the weights that made these rows."""
+    def replay_for(self, origins: Sequence[Origin | None]) -> recurrent_modules.Replay | None:
+        """How to run the recurrent modules, if they still have the weights that made these rows."""
         if not (self.installed and self.setup.recurrence):
-            return ()
+            return None
         weights = self.weights.now() if self.watches else self.weights
-        return self.setup.recurrence.modules if weights and all(map(weights.made, origins)) else ()
+        if not (weights and all(map(weights.made, origins))):
+            return None
+        if not self.watches and self._captured and not self._captured[2]:
+            return self._captured[1].replay
+        return self.setup.recurrence.replay
 
     def sample(self) -> KVCache:
         """An empty cache like the model's, which takes no memory to speak of and is no miss."""

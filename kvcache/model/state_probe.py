@@ -19,7 +19,7 @@ from .host import Host, leaves
 from .overrides.replacement import set_class
 from .probe import Forward, Profile
 from .recurrent import history
-from .recurrent.modules import Arrays, RecurrentModule, hook, part_of
+from .recurrent.modules import Arguments, Arrays, RecurrentModule, hook, part_of, replayed
 from .recurrent.passes import RecurrentPass
 
 _FIRST, _SECOND, _THIRD, _WRONG = [1, 2, 3, 4], [5], [6, 7], [9, 8, 7]
@@ -36,6 +36,9 @@ class Recurrence:
     places: tuple[int, ...]
     """Those of the ArraysCaches among the leaves of the model's list."""
     slots: StateSlots
+
+    def replay(self, given: list[Arguments], before: Arrays) -> Arrays:
+        return replayed(self.modules, given, before)
 
     def take_over(self, caches: list[Any], cache: ModelCache) -> None:
         """Make a list's stock caches views of `cache`, which takes their state if it has none."""
@@ -200,9 +203,9 @@ def _try(
     (spans,) = cache.state.histories
     fed = tuple(fed for span in spans for fed in span.fed)
     from_start = cache.state._replace(histories=((spans[0]._replace(fed=fed),),))
-    replayed = history.rewound(from_start, cache.offsets, found.modules).arrays
+    replayed = history.rewound(from_start, cache.offsets, found.replay).arrays
     # A short convolution's state holds only the last call's tokens, so an earlier one is tried too.
-    early = history.rewound(from_start, (len(_FIRST),), found.modules).arrays
+    early = history.rewound(from_start, (len(_FIRST),), found.replay).arrays
     checks = {
         "its logits differ from those on its own cache": gap(feed(fork, _SECOND), wanted),
         "two halves of a prompt differ from the whole": mx.stack(gaps).max(),

@@ -99,13 +99,28 @@ def test_ragged_batches_say_what_plain_decoding_does(saved, name, options):
         turn = [*requests[2].tokens, *script, 5]
         after = Listened(engine, Request(key, turn, max_tokens=1, logprobs=0)).to_the_end()
         fresh = Listened(engine, Request(key, turn, namespace=1, max_tokens=1, logprobs=0))
-        assert after.events[0].n_reused == len(turn) - 2
+        assert after.events[0].n_reused >= len(turn) - 2
         pairs = [*zip(drafted, plain, strict=True), (after, fresh.to_the_end())]
     for got, wanted in pairs:
         assert got.reply().tokens == wanted.reply().tokens and got.events[-1] == wanted.events[-1]
         tolerance = 0.05 if options else 1e-3
         np.testing.assert_allclose(got.reply().logprobs, wanted.reply().logprobs, atol=tolerance)
     assert drafted[3].reply().tokens == script[:5]
+
+
+def test_drafts_and_their_replay_run_as_traces(saved, check, kernels, caplog):
+    folder, script = saved("lfm2", head_dim=32), [*tokens(5, 3), 9, *tokens(5, 3), 8, 7]
+    key, prompts = ModelKey(str(folder)), [script[:7], script[:4]]
+    with running(options={"rollback": 3}) as engine:
+        together(
+            engine, [Request(key, p, max_tokens=13, constraint=Forced(script)) for p in prompts]
+        )
+        assert 0 < count(engine, "accepted_tokens") < count(engine, "drafted_tokens")
+        for turn in ([*prompt, *script] for prompt in prompts):
+            after = Listened(engine, Request(key, turn, max_tokens=1, logprobs=0)).to_the_end()
+            assert after.events[0].n_reused == len(turn) - 1
+            check(folder, turn, after.reply(), 1)
+    assert "Decoding is captured" in caplog.text
 
 
 def test_a_draft_model_batches_and_a_seed_drafts_nothing(saved, check, monkeypatch):

@@ -16,7 +16,7 @@ import mlx.core as mx
 from .modules import (
     Arguments,
     Arrays,
-    RecurrentModule,
+    Replay,
     end_to_end,
     has_tokens,
     own_copy,
@@ -111,7 +111,7 @@ def _arguments(span: Span, n_rows: int) -> list[Arguments]:
     return [*map(end_to_end, zip(*passes, strict=True))]
 
 
-def rewound(state: State, targets: Sequence[int], modules: Sequence[RecurrentModule]) -> State:
+def rewound(state: State, targets: Sequence[int], replay: Replay | None) -> State:
     """The state at these offsets, each of them 0 or within its row's history."""
     empty = (Span(0, [None] * len(state.arrays), 0),)
     histories = [
@@ -127,8 +127,8 @@ def rewound(state: State, targets: Sequence[int], modules: Sequence[RecurrentMod
         span, n_rows = histories[rows.start][-1], rows.stop - rows.start
         arrays = [*rows_of(span.arrays, slice(span.row, span.row + n_rows))]
         if span.fed:
-            for module, arguments in zip(modules, _arguments(span, n_rows), strict=True):
-                module.run(arguments, arrays, arrays)
+            assert replay is not None
+            arrays = replay(_arguments(span, n_rows), arrays)
         parts.append((arrays, n_rows))
     arrays = stacked(parts)
     spans = [Span(target, arrays, row) for row, target in enumerate(targets)]

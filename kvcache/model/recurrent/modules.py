@@ -7,7 +7,7 @@ is never evaluated.
 
 import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ Arrays = list[mx.array | None]
 """The slots of all of a model's ArraysCaches, one after another. None stands for zeros."""
 Arguments = dict[str, Any]
 """What a module was given, by name, without its cache and its masks."""
+Replay = Callable[[list[Arguments], Arrays], Arrays]
+"""The state after every module has run on its arguments from an earlier one."""
 
 
 class _Running(threading.local):
@@ -71,6 +73,13 @@ class RecurrentModule:
             # A slice would keep all of the module's input alive.
             after[slot] = mx.contiguous(cache[slot - self.slots.start])
         return result
+
+
+def replayed(modules: Sequence[RecurrentModule], given: list[Arguments], before: Arrays) -> Arrays:
+    arrays = list(before)
+    for module, arguments in zip(modules, given, strict=True):
+        module.run(arguments, arrays, arrays)
+    return arrays
 
 
 def has_tokens(value: Any) -> bool:

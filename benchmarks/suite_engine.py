@@ -1,0 +1,305 @@
+"""The server on random weights of real sizes: drafts, seeds, and a stream beside a restore.
+
+For drafts, each pass's logits are bent to a script: a recorded session from $KVCACHE_RECORDINGS, or
+tokens that never repeat. Both sides are the same server, with the prompts already stored.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import itertools
+import json
+import queue
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import mlx.core as mx
+import numpy as np
+import recorded
+from harness import MODE, WARMING, K, Result, clean, in_turns, share, sized
+from mlx.utils import tree_map
+from recorded import Turn
+from tokenizers import Tokenizer, models
+
+from kvcache.engine import events
+from kvcache.engine.batches import RunningBatch
+from kvcache.engine.request import ModelKey, Request
+from kvcache.engine.sequence import Sequence
+from kvcache.lm.batch_caches import BatchCache
+
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
+from local_server import Client, finish, save_tiny_model, server_thread
+
+_COMMON = {"max_position_embeddings": 2**18, "num_key_value_heads": sized(8, 1)}
+_COMMON |= {"num_attention_heads": sized(32, 2)}
+# Outside Metal, mlx-lm runs Qwen3.5's recurrence token by token in Python. LFM2's is a convolution.
+MODELS: dict[str, dict[str, Any]] = {
+    "Llama 3 8B": {
+        "model_type": "llama",
+        "num_hidden_layers": 32 if MODE == "real" else 1,
+        "hidden_size": sized(4096, 32),
+        "intermediate_size": sized(14336, 32),
+        "vocab_size": sized(128_256, 256),
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+    },
+    "LFM2 2.6B": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 30 if MODE == "real" else 3,
+        "full_attn_idxs": [2, 5, 9, 13, 17, 21, 24, 27] if MODE == "real" else [2],
+        **dict.fromkeys(["hidden_size", "block_dim"], sized(2048, 32)),
+        "block_ff_dim": sized(10752, 32),
+        "vocab_size": sized(65_536, 256),
+        "norm_eps": 1e-5,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_multiple_of": 256,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
+    },
+}
+STREAMS, CONTEXT = 4, sized(16 * K, 64)
+RECORDED, NOVEL = (600, 250) if MODE == "real" else (12, 6)  # tokens of each stream's replies
+Streams = list[list[Turn]]
+
+
+def random_model(config: dict[str, Any]) -> Any:
+    def like(old: mx.array) -> mx.array:
+        mx.eval(new := mx.random.normal(old.shape, dtype) * 0.02 + (old.ndim == 1))
+        return new
+
+    dtype, module = sized(mx.bfloat16, mx.float32), f"mlx_lm.models.{config['model_type']}"
+    code = importlib.import_module(module)
+    model = code.Model(code.ModelArgs.from_dict(_COMMON | config))
+    model.update(tree_map(like, model.parameters()))
+    return model.eval()
+
+
+@contextlib.contextmanager
+def served(config: dict[str, Any], *flags: Any) -> Iterator[tuple[Any, ModelKey]]:
+    """The folder holds only a tokenizer that matters, with a word for each token."""
+    loading = patch("kvcache.lm.loading.load_weights", lambda *_: random_model(config))
+    with tempfile.TemporaryDirectory() as name, loading:
+        folder = save_tiny_model(Path(name, "model"), "llama")
+        words = {f"w{i}": i for i in range(config["vocab_size"])} | {"<end>": config["vocab_size"]}
+        Tokenizer(models.WordLevel(words, "<end>")).save(str(folder / "tokenizer.json"))
+        with server_thread("--model", folder, *flags) as server:
+            yield server, server.engine.models.limits.model
+            for pool in server.engine.models.budget.pools():
+                pool.clear()  # Or it would all be written.
+    clean()
+
+
+def _name(prompt: Any) -> tuple[int, ...]:
+    return len(prompt), *prompt[-60:]
+
+
+@contextlib.contextmanager
+def scripted(streams: Streams) -> Iterator[None]:
+    """A reply's prompt tells which script is its own."""
+    scripts = {
+        _name(turn.history): turn.history + turn.reply + [0] * 64
+        for turn in itertools.chain(*streams)
+    }
+    step, prefill, forward = RunningBatch.step, Sequence.prefill, BatchCache.forward
+    rows: list[Sequence] = []
+    on_device: dict[Any, mx.array] = {}
+
+    def script(row: Sequence) -> mx.array:
+        if (key := _name(row.request.tokens)) not in on_device:
+            on_device[key] = mx.array(scripts[key])
+        return on_device[key]
+
+    def bent(cache: BatchCache, *args: Any, **kwargs: Any) -> mx.array | None:
+        if (logits := forward(cache, *args, **kwargs)) is None:
+            return None
+        _, n, vocabulary = logits.shape
+        ends = zip(rows, cache.offsets, strict=True)
+        wanted = mx.stack([script(row)[end - n + 1 : end + 1] for row, end in ends])
+        return mx.where(wanted[..., None] == mx.arange(vocabulary), 1e4, logits)
+
+    def stepping(batch: RunningBatch) -> None:
+        rows[:] = batch.rows
+        step(batch)
+
+    def prefilling(sequence: Sequence, stop: int) -> mx.array | None:
+        rows[:] = [sequence]
+        return prefill(sequence, stop)
+
+    with (
+        patch.object(BatchCache, "forward", bent),
+        patch.object(RunningBatch, "step", stepping),
+        patch.object(Sequence, "prefill", prefilling),
+    ):
+        yield
+
+
+def recorded_streams(vocabulary: int) -> Streams:
+    """Each starts at another part of a session, and its history grows from CONTEXT tokens."""
+    turns = [turn for path in recorded.paths() for turn in recorded.turns(path, 2**30)]
+    streams: Streams = [[] for _ in range(STREAMS)] if turns else []
+    for i, stream in enumerate(streams):
+        own = turns[len(turns) * (2 * i + 1) // (2 * STREAMS) :]
+        start, n_left = max(len(own[0].history) - CONTEXT, 0), RECORDED
+        for history, reply in own:
+            if n_left > 1 and len(history) < start + 2 * CONTEXT:
+                parts = history[start:], reply[:n_left]
+                stream.append(Turn(*([token % vocabulary for token in part] for part in parts)))
+                n_left -= len(stream[-1].reply)
+    return streams
+
+
+def novel_streams(vocabulary: int) -> Streams:
+    n_prompt = sized(2 * K, 16)
+    texts = [random.Random(i).sample(range(vocabulary), n_prompt + NOVEL) for i in range(STREAMS)]
+    return [[Turn(text[:n_prompt], text[n_prompt:])] for text in texts]
+
+
+def decode(client: Client, streams: Streams, at_once: int, most: int, **more: Any) -> float:
+    """Milliseconds for each token of all replies."""
+
+    def converse(turns: list[Turn]) -> int:
+        for history, reply in turns:
+            body = {"prompt": history, "max_tokens": min(len(reply), most), "stream": True} | more
+            with contextlib.closing(client.send(body)) as connection:
+                lines = connection.getresponse().read().splitlines()
+            chunks = [json.loads(line[5:]) for line in lines if line.startswith(b"data: {")]
+            text = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
+            assert [int(word) for word in text.split("w")[1:]] == reply[:most], (text, reply[:most])
+        return sum(len(reply[:most]) for _, reply in turns)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(at_once) as threads:
+        n_tokens = sum(threads.map(converse, streams))
+    return 1e3 * (time.perf_counter() - start) / n_tokens
+
+
+def drafts(name: str, server: Any, kind: str, streams: Streams, target: float) -> Iterator[Result]:
+    """Each side runs once, after a short round that stores the prompts and makes the traces."""
+    client, off = Client(server.port), {"num_draft_tokens": 0}
+    with scripted(streams):
+        decode(client, streams, 1, 8, **off)
+        for at_once in 1, STREAMS:
+            decode(client, streams, at_once, RECORDED if at_once > 1 else 40)
+            before = client.metrics()
+            ours = decode(client, streams, at_once, RECORDED)
+            counts = {
+                key: value - before[key] for key, value in client.metrics().items() if key in before
+            }
+            peer = decode(client, streams, at_once, RECORDED, **off)
+            details = {key: counts[f"{key}_total"] for key in ("decode_passes", "accepted_tokens")}
+            details["tokens"] = sum(len(turn.reply) for turn in itertools.chain(*streams))
+            details["costs"] = dataclasses.asdict(server.engine.models.loaded.costs)
+            row = f"Drafts, {name}, {kind}, {at_once} at a time"
+            yield Result(row, ours, peer, "ms", target, "faster than without drafts", details)
+
+
+def first_token_ms(client: Client, prompt: list[int], **more: Any) -> float:
+    start = time.perf_counter()
+    assert finish(client.send({"prompt": prompt, "max_tokens": 1} | more)).status == 200
+    return 1e3 * (time.perf_counter() - start)
+
+
+def seeded(name: str, client: Client) -> Result:
+    prompt, salts = [n % 200 for n in range(sized(8 * K, 40))], map(str, itertools.count())
+    ours, peer = in_turns(
+        lambda: first_token_ms(client, prompt, cache_salt=next(salts), seed=1),
+        lambda: first_token_ms(client, prompt, cache_salt=next(salts)),
+        rounds=3,
+    )
+    return Result(
+        f"A first prefill of 8K with a seed, {name}",
+        ours,
+        peer,
+        "ms",
+        1 / 1.1,
+        "of the speed without one",
+    )
+
+
+def long_turn(name: str, client: Client) -> Result:
+    history = random.Random(0).choices(range(200), k=128 * K if MODE == "real" else 40)
+
+    def turn(**more: Any) -> float:
+        history.extend(history[:20])
+        return first_token_ms(client, history, **more | {"max_tokens": 2})
+
+    ours, peer = in_turns(turn, lambda: turn(num_draft_tokens=0))
+    return Result(
+        f"A turn's first two tokens on 128K, {name}",
+        ours,
+        peer,
+        "ms",
+        0.95,
+        "of the speed without drafts",
+    )
+
+
+def longest_gap(name: str, engine: Any, key: ModelKey) -> Result:
+    """The waiting requests share the stream's prompt, and fit the pool only once it has ended."""
+    (pool,), chance = engine.models.budget.pools(), random.Random(1)
+    n_stored = sized(4 * K if WARMING else 32 * K, 200)
+    stored, start = (chance.choices(range(200), k=n) for n in (n_stored, n_stored // 8))
+
+    def ask(tokens: list[int], max_tokens: int) -> tuple[Any, "queue.SimpleQueue[Any]"]:
+        heard: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        request = Request(key, tokens, max_tokens=max_tokens, n_draft=0)
+        return engine.submit(request, lambda event: heard.put((time.perf_counter(), event))), heard
+
+    def until(kind: type, heard: Any) -> list[tuple[float, Any]]:
+        seen = [heard.get(timeout=300)]
+        while not isinstance(seen[-1][1], kind):
+            seen.append(heard.get(timeout=300))
+        return seen
+
+    pool.clear()
+    until(events.Finished, ask(stored, 1)[1])
+    engine.rested.wait()
+    pool.flush()
+    token_bytes = pool.stats()["cached_bytes"] // n_stored
+    pool.max_bytes = engine.models.budget.total = int(1.4 * n_stored * token_bytes)
+    until(events.Finished, ask([1] * int(1.3 * n_stored), 1)[1])  # The pool grows, and evicts.
+    pool.flush()
+    others = [[*start, *chance.choices(range(200), k=int(1.27 * n_stored))] for _ in range(32)]
+    stream, heard = ask(start, 10**5)
+    for _ in range(sized(30, 3)):
+        until(events.Generated, heard)
+    time.sleep(0.3)
+    began = time.perf_counter()
+    restored, waiting = ask(stored, 1)[1], [ask(tokens, 1)[0] for tokens in others]
+    (_, started), *_, (ended, _) = until(events.Finished, restored)
+    time.sleep(0.5)
+    for generation in (*waiting, stream):
+        generation.cancel()
+    times = [at for at, _ in until(events.Finished, heard) if at < ended + 0.5]
+    gaps = np.diff(times) * 1e3
+    step = statistics.median(gaps[np.array(times[1:]) < began])
+    details = {"from_disk": started.n_from_disk, "restore_s": ended - began, "step_ms": step}
+    details["longest"] = np.sort(gaps)[-5:].round(1).tolist()
+    row = f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}"
+    return Result(row, max(gaps), 3 * step, "ms", 1, "within three of its steps", details)
+
+
+def run() -> Iterator[Result]:
+    for name, config in share([*MODELS.items()]):
+        with served(config, "--max-bytes", sized("24GB", "16MB")) as (server, _):
+            if streams := recorded_streams(config["vocab_size"]):
+                yield from drafts(name, server, "a recorded session", streams, 1.5)
+            yield from drafts(name, server, "no repeats", novel_streams(config["vocab_size"]), 0.97)
+            yield seeded(name, Client(server.port))
+            if config["model_type"] != "llama":
+                yield long_turn(name, Client(server.port))
+        if config["model_type"] == "llama":
+            with (
+                tempfile.TemporaryDirectory() as disk,
+                served(config, "--disk", disk) as (server, key),
+            ):
+                yield longest_gap(name, server.engine, key)
