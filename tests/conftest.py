@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from collections import defaultdict
@@ -6,6 +7,7 @@ from dataclasses import replace
 import emulator
 import mlx.core as mx
 import pytest
+import sweeps
 from hypothesis import HealthCheck, settings
 from support import new_cache
 
@@ -30,12 +32,26 @@ _ON_GPU = [name for name in _GPU_TARGETS if kvcache.targets.available(name)]
 KERNEL_TARGETS = [pytest.param(name, id=name) for name in _ON_GPU]
 if emulator.USABLE and not _ON_GPU:
     emulator.install()
+    # Otherwise MLX's thread takes the core from the test's at every operation that it is handed.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     KERNEL_TARGETS.append(pytest.param("metal", id="emulator"))
 
 
 def pytest_report_header():
     names = ["ops", *(param.id for param in KERNEL_TARGETS)]
     return f"targets: {', '.join(names)} on {mx.device_info().get('device_name')}"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep: runs each value of each parameter, not each mix")
+
+
+@pytest.hookimpl(trylast=True)  # After -k, so that the sample is of the cases that were asked for.
+def pytest_collection_modifyitems(config, items):
+    spare = sweeps.spare_cases(items)
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
+    gc.freeze()  # Or each collection of garbage walks all that has been imported.
 
 
 def pytest_sessionstart():

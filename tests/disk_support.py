@@ -6,7 +6,6 @@ from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
-from support import assert_same_bits
 
 from kvcache import KVCache, Pool
 from kvcache.disk.file_format import read_head
@@ -78,6 +77,8 @@ def check(pool, cache, tokens):
     """The cache holds the very bits that computing its prefix of `tokens` gives."""
     if not (n := cache.offsets[0]):
         return
+    from support import assert_same_bits  # Here, since the processes that only write start often.
+
     fresh = KVCache(capacity=n, **pool.options)
     _append(pool, fresh, tokens[:n], 0)
     for layer in range(pool.options["n_layers"]):

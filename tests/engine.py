@@ -54,6 +54,7 @@ class Engine:
 
     def feed(self, cache, tokens, chunk=2048):
         """Bring a cache to hold `tokens`."""
+        tokens = np.array(tokens, np.uint64)  # Once, rather than for each chunk and layer.
         for start in range(cache.offsets[0], len(tokens), chunk):
             stop = min(start + chunk, len(tokens))
             offsets = self.pool.checkpoint_offsets(cache, stop - start) if self.state_bytes else []

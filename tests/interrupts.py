@@ -6,6 +6,8 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from sweeps import one_in
+
 import kvcache
 
 PACKAGE = str(Path(kvcache.__file__).parent)
@@ -38,13 +40,13 @@ def _traced(action, state, on_line, within):
         entered.clear()
 
 
-def interrupt_everywhere(set_up, action, check, seen=None, within=PACKAGE):
+def interrupt_everywhere(set_up, action, check, seen=None, within=PACKAGE, sample=1):
     """For each line, `action(set_up())` is interrupted there and then `check(state)` must pass.
 
     A line that runs many times is interrupted at its first and at its last. Lines in the set
     `seen` are skipped and the others added to it, for actions that differ only in part.
-    `within` narrows the lines to some files.
-    Returns the number of interrupts.
+    `within` narrows the lines to some files. Outside a full run, one in `sample` points is tried.
+    Returns the number of points.
     """
     action(set_up())  # Fills whatever is cached, so that later runs take the same lines.
     places = []
@@ -57,7 +59,7 @@ def interrupt_everywhere(set_up, action, check, seen=None, within=PACKAGE):
     if seen is not None:
         seen.update(fresh)
 
-    for moment in moments:
+    for moment in one_in(sample, moments):
         state, count = set_up(), iter(range(sys.maxsize))
 
         def on_line(_, moment=moment, count=count):

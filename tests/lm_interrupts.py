@@ -33,7 +33,7 @@ ACTIONS = [
 ]
 
 
-def interrupt_actions(model, seen):
+def interrupt_actions(model, seen, sample=1):
     """Afterwards the cache is as before or as after, and so are its fork and the stored prompts."""
     base, stored, wanted, n_interrupts = fed(model, HELD), PromptCache(), {}, 0
     stored.insert_cache("m", HELD[:10], fed(model, HELD[:10]))
@@ -51,7 +51,11 @@ def interrupt_actions(model, seen):
             check(caches, HELD, after)
 
         n_interrupts += interrupt_everywhere(
-            lambda: copy.deepcopy(base), lambda c, act=action: act(model, c, stored), recover, seen
+            lambda: copy.deepcopy(base),
+            lambda c, act=action: act(model, c, stored),
+            recover,
+            seen,
+            sample=sample,
         )
         check(copy.deepcopy(base), HELD)
         caches, rest = stored.fetch_nearest_cache("m", ASKED)

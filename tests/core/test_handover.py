@@ -28,7 +28,7 @@ def interrupt_and_hand_over(action, **options):
         assert thread.submit(held, cache).result() == [*range(end - 20, end)]
 
     with ThreadPoolExecutor(1) as thread:
-        assert interrupt_everywhere(set_up, action, check) > 50
+        assert interrupt_everywhere(set_up, action, check, sample=4) > 50
 
 
 @pytest.mark.parametrize("action", [decode, KVCache.fork])

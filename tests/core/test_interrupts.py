@@ -162,7 +162,7 @@ def interrupt_cases(placement, seen, tmp_path, other_thread, in_full=()):
 
         fresh = set() if name in in_full else seen
         yield interrupt_everywhere(
-            lambda: set_up(placement, tmp_path / "saved"), action, checked, fresh
+            lambda: set_up(placement, tmp_path / "saved"), action, checked, fresh, sample=12
         )
 
 

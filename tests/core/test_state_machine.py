@@ -163,6 +163,7 @@ class Machine(RuleBasedStateMachine):
         assert_holds(self.cache, self.reference)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_sequence_of_calls_matches_the_reference(make, name):
     run_state_machine_as_test(

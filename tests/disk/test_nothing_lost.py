@@ -75,6 +75,7 @@ def converse(pool, seed):
     return chats, past
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("seed", range(3))
 def test_what_memory_could_reuse_before_an_orderly_exit_the_disk_can_after(tmp_path, shape, seed):
@@ -103,6 +104,7 @@ def test_a_flush_keeps_both_of_two_prompts_that_differ_in_their_last_tokens(tmp_
     assert [after_restart(tmp_path, a + b, shape) for a, b in pairs] == [1200, 1216]
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("n_turns", [1, 2])
 @pytest.mark.parametrize("calls_rewritten", [False, True])

@@ -40,6 +40,7 @@ def test_every_kind_of_layer_survives_a_restart(tmp_path, shape):
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [

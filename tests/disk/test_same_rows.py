@@ -70,6 +70,7 @@ def assert_repeated(request, folder, shape):
         request.assert_repeated_in(later, shape)
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("seed", range(3))
 def test_whatever_was_computed_before(tmp_path, shape, seed):

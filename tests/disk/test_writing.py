@@ -265,7 +265,7 @@ def test_an_interrupt_leaves_a_pool_with_a_disk_sound(tmp_path):
     with pool, pytest.MonkeyPatch.context() as patch:
         within = file_format.__file__.rpartition("/")[0]
         patch.setattr(writer, "_step", lambda: None)
-        assert interrupt_everywhere(set_up, action, check, seen, within) > 300
+        assert interrupt_everywhere(set_up, action, check, seen, within, sample=6) > 300
         assert any(name.endswith("copies.py") for name, _ in seen)
         patch.undo()
         assert_no_page_is_lost(pool)

@@ -70,6 +70,7 @@ def test_each_family_is_fused_and_gives_the_stock_logits(tiny, expanding, name):
     assert distance(one_row(model), wanted) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["glm4_moe_lite", "gemma2", "stablelm"])
 def test_a_pooled_batch(target, tiny, expanding, name):
     model = tiny(name)
@@ -212,6 +213,7 @@ def test_a_ragged_batch_goes_on_in_gemma_2s_own_code_after_detach(tiny):
     assert distance(model(mx.array([[5], [5]]), cache=batch), wanted) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "saved", ["deepseek_v3", "deepseek_v3_8_bits", "kimi_linear", "gemma2", "stablelm"]
 )

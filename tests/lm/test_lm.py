@@ -36,6 +36,7 @@ PATHS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", PATHS)
 def test_logits_equal_the_stock_caches_alone_and_in_a_batch(target, build, name):
     model = build(name)
@@ -44,6 +45,7 @@ def test_logits_equal_the_stock_caches_alone_and_in_a_batch(target, build, name)
     assert bool(report.reason) == (report.path != "fused")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gemma3n", "gemma4_text", "deepseek_v3", "lfm2"])
 def test_logits_on_a_pool(target, build, name):
     model = build(name)
@@ -175,6 +177,7 @@ def test_a_plain_batch_of_equal_rows(build):
     assert distance(got, wanted) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gemma3_text", "gemma3n"])
 def test_speculative_decoding_past_the_window_equals_plain_decoding(target, build, name):
     def speculative(model):
@@ -192,6 +195,7 @@ def test_speculative_decoding_past_the_window_equals_plain_decoding(target, buil
     assert got[0] == list(tokens) and distance(got[1], mx.stack(logprobs)) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gemma3_text"])
 def test_max_kv_size_is_honoured_alone_and_in_a_batch(target, build, name):
     model, prompts = build(name, attached=True), [PROMPT[:30], PROMPT[5:8]]

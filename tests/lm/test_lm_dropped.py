@@ -31,6 +31,7 @@ def calls(monkeypatch):
     return made
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}], ids=["contiguous", "paged"])
 @pytest.mark.parametrize(
     ("name", "changes", "wanted"),

@@ -313,7 +313,11 @@ def test_an_interrupted_attach_or_detach_leaves_a_model_that_is_right():
 
     own_class = type(model := small("mamba2", num_hidden_layers=1))
     interrupt_everywhere(
-        lambda: detach(model) or model, lambda m: (attach(m), detach(m)), check, Outermost()
+        lambda: detach(model) or model,
+        lambda m: (attach(m), detach(m)),
+        check,
+        Outermost(),
+        sample=2,
     )
 
 
@@ -321,7 +325,7 @@ def test_an_interrupt_at_any_line_leaves_the_last_whole_step(attached):
     seen = AdapterLines()
     for name, options in (("lfm2", {"max_bytes": "1MB"}), ("mamba2", {}), ("llama", {})):
         model = attached(name, **options)
-        interrupt_actions(model, seen)
+        interrupt_actions(model, seen, sample=4)
         if options:
             gc.collect()
             assert_no_page_is_lost(attachment_of(model).pool)

@@ -50,6 +50,7 @@ def test_the_stock_lru_cache_misses_rather_than_misaligns(build):
     assert stored.fetch_nearest_cache("m", [*PROMPT[:30], 1]) == (None, [*PROMPT[:30], 1])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["gemma3_text", "falcon_h1", "gemma2"])
 def test_save_and_load_prompt_cache(target, build, tmp_path, name):
     model, path = build(name, attached=True), str(tmp_path / "prompt.safetensors")

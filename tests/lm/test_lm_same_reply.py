@@ -20,6 +20,7 @@ def ask(model, stored, prompt, n_tokens=3, **options):
     return len(prompt) - len(rest), mx.stack([logprobs for _, logprobs in steps])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("place", ["copies", "pool", "disk"])
 @pytest.mark.parametrize("name", ["llama", "gemma3_text", "deepseek_v3", "lfm2", "mamba2"])
 def test_a_repeated_prompt_gives_the_same_bits(name, place, tmp_path):

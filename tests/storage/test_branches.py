@@ -21,6 +21,7 @@ def on_ops(monkeypatch):
     monkeypatch.setenv("KVCACHE_TARGET", "ops")
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("turns", [1, 12])
 def test_a_first_visit_to_a_branch_reuses_at_least_half(kind, turns):

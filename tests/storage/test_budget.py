@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 from engine import Engine, planned, text
 from support import active_memory, assert_counts_agree, assert_same_bits
+from sweeps import sized
 
 from kvcache import CacheOverflowError, KVCache, Pool
 from kvcache.spec.layout import Layout
@@ -89,7 +90,7 @@ def test_a_real_pool_takes_that_many_tokens(bits):
 
 def test_rows_of_odd_shapes_do_not_overlap(target):
     rng, pieces = random.Random(1), set()
-    for _ in range(12 if target == "ops" else 2):
+    for _ in range(sized(4, 12) if target == "ops" else sized(1, 2)):
         kinds = [(None, rng.randint(1, 7), 64), (rng.choice([None, 40]), rng.randint(1, 5), 64)]
         options = mixed([kinds[0]] * rng.randint(1, 3) + [kinds[1]] * rng.randint(1, 5), 1)
         options |= {"key_bits": rng.choice([None, 8]) if target == "ops" else None}
@@ -136,6 +137,7 @@ def test_a_pool_may_be_larger_than_the_largest_buffer(mac, kind):
     assert engine.serve(text(0, 3000)) == 0 and engine.serve(text(0, 3001)) == 3000
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("n_layers", [2, 16])
 def test_growth_holds_at_most_a_tenth_extra_and_clear_gives_it_back(target, n_layers):
     before, budget = active_memory(), 2**25

@@ -22,6 +22,7 @@ def on_ops(monkeypatch):
     monkeypatch.setenv("KVCACHE_TARGET", "ops")
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("n_system", [0, 700])
 @pytest.mark.parametrize("after_others", [False, True])
@@ -126,6 +127,7 @@ def test_the_turns_of_a_conversation_that_is_computed_again_are_no_system_prompt
     assert engine.pool.lookup(kept).n_reused == 0
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("n_earlier", [5, 400])
 @pytest.mark.parametrize("evicted", [False, True])
@@ -144,6 +146,7 @@ def test_a_prompt_that_later_ones_begin_with_does_not_join_them(kind, n_earlier,
             chat += reply + text(200 + 3 * turn + i, 30)
 
 
+@pytest.mark.sweep
 @every_kind
 @pytest.mark.parametrize("n_later", [8, 60])
 def test_a_system_prompt_is_kept_although_first_messages_are_short(kind, n_later):

@@ -3,6 +3,7 @@
 import mlx.core as mx
 import pytest
 from support import assert_same_bits
+from sweeps import one_in
 
 from kvcache import KVCache, Pool
 
@@ -91,6 +92,6 @@ def test_forks_hits_and_shrinking_keep_the_rows(target, tmp_path):
     copy_in_every_way(SMALL, "1MB", tmp_path)
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", one_in(2, list(SHAPES)))
 def test_at_real_sizes(name, tmp_path):
     copy_in_every_way(SHAPES[name] | {"target": "ops"}, "16MB", tmp_path)

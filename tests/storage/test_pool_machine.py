@@ -19,6 +19,7 @@ from hypothesis.stateful import (
 )
 from reference import visible
 from support import BF16, FINITE, assert_counts_agree, assert_same_bits, to_mlx
+from sweeps import sized
 
 from kvcache import CacheOverflowError, Pool, RollbackError
 
@@ -219,7 +220,7 @@ class PoolMachine(RuleBasedStateMachine):
 
 
 def test_a_pool_behaves_as_unshared_caches_do(target, patched_tables):
-    examples = 120 if target == "ops" else 25
+    examples = sized(20, 120) if target == "ops" else sized(6, 25)
     run_state_machine_as_test(
         PoolMachine, settings=settings(max_examples=examples, stateful_step_count=30)
     )
