@@ -58,6 +58,7 @@ class KVCache:
         reserve: Start with room for this many tokens and grow. None allocates everything now.
         value_dim: The size of a value, if not `head_dim`.
         key_bits, value_bits: 8 or 4 to quantize that side.
+        recent: With bits, each query sees so many of its newest tokens as they were given.
         index_dim: The size of a sparse layer's index rows, which choose() scores.
         index_group: How many tokens share one index row.
         target: "metal", "cuda" or "ops". By default $KVCACHE_TARGET, or else the best one here.
@@ -89,6 +90,7 @@ class KVCache:
         value_dim: PerLayerOrNone = None,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        recent: int | None = None,
         index_dim: PerLayerOrNone = None,
         index_group: int = 1,
         target: str | None = None,
@@ -104,6 +106,7 @@ class KVCache:
             dtype=dtype,
             key_bits=key_bits,
             value_bits=value_bits,
+            recent=recent,
             index_dim=index_dim,
             index_group=index_group,
         )
@@ -229,7 +232,7 @@ class KVCache:
         options["dtype"] = dtype_name(options["dtype"])
         if options["value_dim"] == options["head_dim"]:
             del options["value_dim"]
-        if options["window"] is None:
+        if options["window"] is None and not self._layout.recent:
             del options["rollback"]
         if self._layout.first_global is not None:
             options["capacity"] = self.capacity
@@ -380,10 +383,19 @@ class KVCache:
             )
         starts, counts = [max(n - 1, 0) for n in held], [min(n, 1) for n in held]
 
-        def copy_out() -> tuple[mx.array, mx.array]:
+        def seen_in(layer: int) -> Sequence[mx.array]:
             plan = store.plan(self._layout.kind_of[layer], starts, counts, first_row=first)
             seen = gather(store, store.regions[layer], plan)
-            return store.target.detach(seen.keys), store.target.detach(seen.values)
+            return seen.keys, seen.values
+
+        def copy_out() -> tuple[mx.array, mx.array]:
+            sides = seen_in(layer)
+            if (ring := self._layout.recent_of.get(layer)) is not None:
+                sides = [
+                    mx.concatenate([old[:, :, : old.shape[2] - new.shape[2]], new], axis=2)
+                    for old, new in zip(sides, seen_in(ring), strict=True)
+                ]
+            return store.target.detach(sides[0]), store.target.detach(sides[1])
 
         return store.exclusively(copy_out)
 
@@ -532,9 +544,12 @@ class KVCache:
         """Continue from a file written by save(), or by mlx-lm's save_prompt_cache()."""
         return cls._restore(files.read(path), target, pool)
 
-    def quantized(self, key_bits: int | None, value_bits: int | None) -> "KVCache":
-        """A copy outside any pool, with its rows converted to these bits."""
+    def quantized(
+        self, key_bits: int | None, value_bits: int | None, recent: int | None = None
+    ) -> "KVCache":
+        """A copy outside any pool, in these bits. `recent` is by default the cache's own."""
         bits: dict[str, Any] = {"key_bits": key_bits, "value_bits": value_bits}
+        bits["recent"] = self._layout.recent if recent is None else recent
         layout = Layout(**self.options | bits)
         target = None if self.target_reason else self.target  # That reason held for the old format.
         return self._restore(snapshot.converted(self._snapshot(self.metadata), layout), target)

@@ -85,6 +85,7 @@ class Pool:
         value_dim: PerLayerOrNone = None,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        recent: int | None = None,
         index_dim: PerLayerOrNone = None,
         index_group: int = 1,
         target: str | None = None,
@@ -100,6 +101,7 @@ class Pool:
             dtype=dtype,
             key_bits=key_bits,
             value_bits=value_bits,
+            recent=recent,
             index_dim=index_dim,
             index_group=index_group,
         )

@@ -8,6 +8,7 @@ import mlx.core as mx
 from ..spec.layout import Layout
 from ..spec.lengths import LayerLengths, SequenceLengths
 from ..spec.origin import Origin
+from ..spec.retention import Retention
 from ..storage.store import Store
 from ..targets.plan import Run
 
@@ -84,14 +85,42 @@ def restore(saved: Snapshot, store: Store) -> None:
 
 
 def converted(saved: Snapshot, layout: Layout) -> Snapshot:
-    """The same tokens in a layout that differs only in its bits."""
-    records = []
-    for layer, (old, new) in enumerate(zip(saved.layout.layers, layout.layers, strict=True)):
-        array = saved.records[layer]
+    """The same tokens in a layout that differs only in its bits and its recent tokens."""
+    old, lens = saved.layout, saved.seq_lens.layers
+    sources = list(range(len(layout.layers) - len(layout.recent_of)))
+    for layer, ring in layout.recent_of.items():
+        own = old.recent_of.get(layer, layer)
+        longer = old.layers[own].retention.span >= layout.layers[ring].retention.span
+        sources.append(own if longer else layer)
+    made: dict[Retention, LayerLengths] = {}
+    for spec, source in zip(layout.layers, sources, strict=True):
+        r, own_lens = spec.retention, lens[source]
+        if r != own_lens.retention:  # A new ring, which keeps no first tokens.
+            oldest = [
+                max(r.oldest_held(n), 0 if first <= own_lens.retention.keep else first)
+                for n, first in zip(own_lens.held, own_lens.oldest, strict=True)
+            ]
+            own_lens = LayerLengths(r, own_lens.held, tuple(oldest))
+        oldest = [*map(max, own_lens.oldest, made.get(r, own_lens).oldest)]
+        made[r] = LayerLengths(r, own_lens.held, tuple(oldest))
+    seq_lens, records = SequenceLengths([made[spec.retention] for spec in layout.layers]), []
+    for layer, (spec, source) in enumerate(zip(layout.layers, sources, strict=True)):
+        array = _newest(saved.records[source], lens[source], seq_lens.layers[layer])
         if array.size == 0:
-            array = mx.zeros(records_shape(layout, saved.seq_lens, layer), new.format.record_dtype)
-        elif old.format != new.format:
-            array = new.format.encode(*old.format.decode(array))
+            array = mx.zeros(records_shape(layout, seq_lens, layer), spec.format.record_dtype)
+        elif (old_format := old.layers[source].format) != spec.format:
+            array = spec.format.encode(*old_format.decode(array))
         mx.eval(array)
         records.append(array)
-    return replace(saved, layout=layout, records=records)
+    return replace(saved, layout=layout, seq_lens=seq_lens, records=records)
+
+
+def _newest(records: mx.array, held: LayerLengths, wanted: LayerLengths) -> mx.array:
+    """Of each row's records, the last ones: as many as `wanted` has."""
+    if n_records(held) == n_records(wanted):
+        return records
+    parts, stop = [], 0
+    for row in range(len(held.held)):
+        stop += sum(map(len, held.ranges(row)))
+        parts.append(records[:, stop - sum(map(len, wanted.ranges(row))) : stop])
+    return mx.concatenate(parts, axis=1)

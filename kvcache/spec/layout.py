@@ -10,12 +10,13 @@ import mlx.core as mx
 from . import quantize
 from .arguments import integer, one_each
 from .formats import DTYPES, Format, dtype_name
-from .retention import MAX_TOKENS, Global, Index, Retention, Sliding
+from .retention import MAX_TOKENS, Global, Index, Recent, Retention, Sliding
 
 MAX_LAYERS = 4096
 MAX_HEADS = 4096
 MAX_HEAD_DIM = 65536
 MAX_INDEX_GROUP = 256
+MAX_RECENT = 65536
 MAX_ROWS = 65535  # CUDA's limit on a grid's height and depth
 
 PerLayer = int | Sequence[int]
@@ -36,8 +37,8 @@ class LayerSpec:
 class Layout:
     """The spec of each layer. Layers with equal specs are of one *kind* and share their plans.
 
-    After the model's `n_layers` come their hidden *companions*, which hold index rows. Storage,
-    files and the disk treat those as any other layer.
+    After the model's `n_layers` come their hidden *companions*, which hold index rows or
+    recent tokens. Storage, files and the disk treat those as any other layer.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Layout:
         dtype: mx.Dtype = mx.bfloat16,
         key_bits: int | None = None,
         value_bits: int | None = None,
+        recent: int | None = None,
         index_dim: PerLayerOrNone = None,
         index_group: int = 1,
     ) -> None:
@@ -89,6 +91,13 @@ class Layout:
             if dim is not None:
                 self.index_of[layer] = len(specs)
                 specs.append(self._index_spec(layer, dim, windows[layer]))
+        recent = 0 if recent is None else integer("recent", recent, 0, MAX_RECENT)
+        self.recent = recent if specs[0].format.quantized else 0  # Plain rows are all exact.
+        self.recent_of: dict[int, int] = {}
+        """The companion that holds a layer's recent tokens."""
+        for layer in range(n_layers if self.recent else 0):
+            self.recent_of[layer] = len(specs)
+            specs.append(self._recent_spec(specs[layer]))
         self.kinds = list(dict.fromkeys(specs))
         self.kind_of = [self.kinds.index(spec) for spec in specs]
         self.layers = [self.kinds[kind] for kind in self.kind_of]
@@ -121,18 +130,25 @@ class Layout:
             )
         return LayerSpec(1, Format(self.dtype, dim // 2, dim // 2), Index(self.index_group))
 
+    def _recent_spec(self, own: LayerSpec) -> LayerSpec:
+        plain = Format(self.dtype, own.format.key_dim, own.format.value_dim)
+        ring = Recent(min(self.recent, own.retention.span), 0, self.rollback)
+        return LayerSpec(own.heads, plain, ring)
+
     def index_dim(self, layer: int) -> int | None:
         companion = self.index_of.get(layer)
         return None if companion is None else 2 * self.layers[companion].format.key_dim
 
     def with_companions(self, layer: int) -> list[int]:
-        return [layer, self.index_of[layer]] if layer in self.index_of else [layer]
+        return [layer, *(of[layer] for of in (self.index_of, self.recent_of) if layer in of)]
 
     def name_of(self, layer: int) -> str:
-        """For messages, to begin a sentence with."""
+        """For messages, to begin a sentence with. Recent tokens go by their layer's name."""
         if layer < self.n_layers:
             return f"Layer {layer}"
-        return f"The index of layer {[*self.index_of][layer - self.n_layers]}"
+        if (number := layer - self.n_layers) < len(self.index_of):
+            return f"The index of layer {[*self.index_of][number]}"
+        return f"Layer {number - len(self.index_of)}"
 
     def options(self) -> dict[str, Any]:
         """The arguments that build this layout again, with a list only where layers differ.
@@ -155,10 +171,11 @@ class Layout:
         return options | self.companion_options()
 
     def companion_options(self) -> dict[str, Any]:
-        if not self.index_of:
-            return {}
-        dims = _folded([*map(self.index_dim, range(self.n_layers))])
-        return {"index_dim": dims, "index_group": self.index_group}
+        options: dict[str, Any] = {"recent": self.recent} if self.recent else {}
+        if self.index_of:
+            dims = _folded([*map(self.index_dim, range(self.n_layers))])
+            options |= {"index_dim": dims, "index_group": self.index_group}
+        return options
 
     def difference(self, other: "Layout") -> str | None:
         """How `other` differs, in words, or None if the two store tokens alike."""

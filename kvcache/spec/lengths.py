@@ -126,17 +126,19 @@ class SequenceLengths:
                 floor, offset = layer_lens.floor(row), self.offsets[row]
                 if not keep < target < floor:
                     continue
-                layer = self.layers.index(layer_lens)
+                layer = f"layer {self.layers.index(layer_lens)}"
+                ring = f"{layer} (window {layer_lens.retention.window:,})"
+                if companion := layer_lens.retention.companion:
+                    layer = ring = f"the ring of {companion}"
                 if floor > offset:
                     raise RollbackError(
-                        f"An unfinished step overwrote tokens that layer {layer} needs at offset "
+                        f"An unfinished step overwrote tokens that {layer} needs at offset "
                         f"{target:,} of row {row}. Call reset() and feed the sequence again; a "
                         f"`rollback` of {layer_lens.held[row] - target:,} would have covered it."
                     )
                 raise RollbackError(
-                    f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: layer "
-                    f"{layer} (window {layer_lens.retention.window:,}) can undo only "
-                    f"{offset - floor:,}. Raise `rollback`, trim less, or call reset()."
+                    f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: {ring} "
+                    f"can undo only {offset - floor:,}. Raise `rollback`, trim less, or call reset()."
                 )
 
     def move_to(self, targets: Sequence[int]) -> None:

@@ -137,5 +137,17 @@ class Index(Global):
     companion = "index rows"
 
 
+@dataclass(frozen=True)
+class Recent(Sliding):
+    """A quantized layer's newest tokens, as they were given."""
+
+    companion = "recent tokens"
+
+    @cached_property
+    def slack(self) -> int:  # type: ignore[override]
+        # Enough for every call that Metal fuses, since any other gathers the whole history.
+        return max(self.rollback, 64)
+
+
 def retention_of(window: int | None, keep: int = 0, rollback: int = 0) -> Retention:
     return Global() if window is None else Sliding(window, keep, rollback)

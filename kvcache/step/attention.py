@@ -1,7 +1,7 @@
 """Attention over gathered keys and values, for the calls that the fused kernel does not cover."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -13,6 +13,29 @@ _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
 _MOST_SCORES = 2**24  # per query head, that are spelled out at a time
 
 
+class Exact(NamedTuple):
+    """The last of some tokens, as they were given. Each query sees its newest `span` so."""
+
+    keys: mx.array
+    values: mx.array
+    span: int
+
+    def of(self, rows: slice, heads: slice = slice(None)) -> "Exact":
+        return Exact(self.keys[rows, heads], self.values[rows, heads], self.span)
+
+    def mask(self, n_queries: int) -> mx.array:
+        """For queries that stand at the last of these tokens."""
+        n_keys = self.keys.shape[2]
+        behind = mx.arange(n_keys - n_queries, n_keys)[:, None] - mx.arange(n_keys)
+        return (behind >= 0) & (behind < self.span)
+
+    def seen_by(self, n_queries: int, n_later: int) -> "Exact":
+        """What so many queries see, when `n_later` tokens come after them."""
+        stop = self.keys.shape[2] - n_later
+        own = slice(max(stop - n_queries - self.span + 1, 0), stop)
+        return Exact(self.keys[:, :, own], self.values[:, :, own], self.span)
+
+
 def causal_attention(
     queries: mx.array,
     seen: Seen,
@@ -20,17 +43,19 @@ def causal_attention(
     scoring: Scoring,
     sinks: mx.array | None,
     shared: dict[Any, mx.array],
+    exact: Exact | None = None,
 ) -> mx.array:
     """The queries stand at the last keys. The first key is one that the first query sees.
 
     A masked NaN still spoils a matrix product. So where a window hides keys, `seen` must be
     screened, and afterwards only the queries that saw such a token are spoilt.
 
-    `shared` is kept between calls with one `retention` and one `scoring`.
+    `shared` is kept between calls with one `retention` and one `scoring`. `exact` tokens follow
+    the others, and the mask lets each query see a token in only one of its two forms.
     """
     n_queries, n_keys = queries.shape[2], seen.keys.shape[2]
     start, keep, span = n_keys - n_queries, retention.keep, retention.span
-    if not retention.evicts(n_keys) and (n_queries == 1 or scoring.is_stock):
+    if exact is None and not retention.evicts(n_keys) and (n_queries == 1 or scoring.is_stock):
         causal = "causal" if n_queries > 1 else None
         return masked_attention(queries, seen.keys, seen.values, causal, scoring, sinks)
 
@@ -38,19 +63,29 @@ def causal_attention(
     chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
     if not scoring.is_stock:
         chunk = max(1, min(chunk, _MOST_SCORES // min(n_keys, keep + span + chunk)))
+    if exact is not None and seen.spoils_below is not None:  # Its codes are not finite either.
+        keys, values = (mx.nan_to_num(x, 0, 0, 0) for x in (exact.keys, exact.values))
+        exact = Exact(keys, values, exact.span)
     outputs = []
     for first in range(start, n_keys, chunk):
         stop = min(first + chunk, n_keys)
         reach = keep, retention.oldest_seen(first), stop
         # Chunks of one size past the first eviction have one mask, and so have all layers.
         key = "mask", first - reach[1], stop - first
+        newest = exact and exact.seen_by(stop - first, n_keys - stop)
         if key not in shared:
             at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *reach)
-            shared[key] = (behind <= at) & ((behind < keep) | (at - behind < span))
+            last = at - newest.span if newest else at
+            shared[key] = (behind <= last) & ((behind < keep) | (at - behind < span))
+            if newest:
+                shared[key] = mx.concatenate([shared[key], newest.mask(stop - first)], axis=1)
             if scoring.is_stock and mx.cuda.is_available():
                 # There MLX would spell a boolean mask out for every head, at every call.
                 shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
         keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
+        if newest:
+            keys = mx.concatenate([keys, newest.keys], axis=2)
+            values = mx.concatenate([values, newest.values], axis=2)
         some = queries[:, :, first - start : stop - start]
         outputs.append(masked_attention(some, keys, values, shared[key], scoring, sinks))
     out = mx.concatenate(outputs, axis=2)

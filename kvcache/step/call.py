@@ -15,7 +15,7 @@ from ..storage.store import Store
 from ..targets.base import Fused, Region, Seen
 from ..targets.plan import Plan
 from . import crossover
-from .attention import causal_attention, masked_attention, without_gaps
+from .attention import Exact, causal_attention, masked_attention, without_gaps
 from .pieces import Pieces
 from .signature import Signature
 
@@ -32,6 +32,10 @@ def is_heavy(n_tokens: int, counts: Sequence[int]) -> bool:
 
 class Call:
     """For layers that stand at `before`. Nothing is written until write(), extend() or attend()."""
+
+    ring: "Call | None" = None
+    """The call on the layer's recent tokens: see recent.py."""
+    _copies = 1
 
     def __init__(
         self,
@@ -56,6 +60,8 @@ class Call:
 
     def _fuses(self) -> bool:
         target = self.store.target
+        if self.spec.retention.companion:  # Its layer's call makes the launches of both.
+            return False
         if not (self.n_tokens and self.signature.has_queries and target.fuses(self.spec)):
             return False
         if self.writes and self.store.overruns(self.kind, max(self.counts)):
@@ -76,24 +82,29 @@ class Call:
         return self.n_tokens >= crossover.length(self.store.target, shape, piece_tokens)
 
     def _fused(self) -> Fused | None:
-        own, region = self.signature, self.store.regions[self.store.layout.kind_of.index(self.kind)]
-        shape, target = (own.n_rows, own.n_heads, own.n_tokens), self.store.target
-        plan = self._plan(writing=False)
+        own, target, plan = self.signature, self.store.target, self._plan(writing=False)
         if self.n_tokens > 1 and target.automatic and self._lost_the_race(plan.piece_tokens):
             return None
-        fused = target.fused(region, plan, self.scoring, shape, own.has_keys, own.sinks)
-        if fused.sizes is not own.admitted:
+        fused = self._launches(plan, (own.n_rows, own.n_heads, own.n_tokens))
+        if fused.sizes != own.admitted:
             if not targets.admits(target, fused.variant):
                 return None
             own.admitted = fused.sizes
         return fused
 
+    @property
+    def _a_region(self) -> Region:
+        return self.store.regions[self.store.layout.kind_of.index(self.kind)]
+
+    def _launches(self, plan: Plan, shape: Sequence[int]) -> Fused:
+        how = self.scoring, shape, self.signature.has_keys, self.signature.sinks
+        return self.store.target.fused(self._a_region, plan, *how)
+
     def traceable(self) -> Fused | None:
         """The call's launches, if their shapes stay the same from step to step."""
         if self.signature.has_queries:
             return self.fused
-        region = self.store.regions[self.store.layout.kind_of.index(self.kind)]
-        return self.store.target.fused(region, self.write_plan, None)
+        return self.store.target.fused(self._a_region, self.write_plan, None)
 
     def check_history(self, layer: int) -> None:
         """Queries with no keys stand on stored tokens, whose windows must all be there."""
@@ -135,7 +146,8 @@ class Call:
         """For a call whose temporaries would be too large at once. A window bounds its own."""
         if self.spec.retention.bounded:
             return None
-        pieces = Pieces(self.store.target, self._read_plan, self.signature.n_heads, self.scoring)
+        how = self.signature.n_heads, self.scoring, self._copies
+        pieces = Pieces(self.store.target, self._read_plan, *how)
         return pieces if pieces.needed else None
 
     @cached_property
@@ -168,7 +180,7 @@ class Call:
         """
         new = (keys, values) if keys is not None and values is not None and self.writes else None
         if new and not self._from_inputs:
-            self.write(region, *new)
+            Call.write(self, region, *new)
         results = []
         for rows, count, plan in self._blocks:
             if own_use and not count:
@@ -181,7 +193,7 @@ class Call:
             else:
                 results.append((rows, gather(self.store, region, plan, own, screen)))
         if new and self._from_inputs:
-            self.write(region, *new)
+            Call.write(self, region, *new)
         return results
 
     def attend(
@@ -194,7 +206,7 @@ class Call:
     ) -> mx.array:
         """By gathering, for a call that is not `fused`."""
         if not self._sees_all and self._pieces is None:
-            return self._attend_by_rows(region, queries, keys, values, sinks)
+            return self._attend_by_rows(self.extend(region, keys, values, True), queries, sinks)
         target, plan = self.store.target, self._read_plan
         if self.writes and keys is not None and values is not None:
             target.append(region, self.write_plan, keys, values)
@@ -207,20 +219,18 @@ class Call:
 
     def _attend_by_rows(
         self,
-        region: Region,
+        blocks: list[tuple[slice, Seen]],
         queries: mx.array,
-        keys: mx.array | None,
-        values: mx.array | None,
         sinks: mx.array | None,
+        exact_of: Callable[[slice], Exact] | None = None,
     ) -> mx.array:
         shape, out = (*queries.shape[:3], self.signature.out_dim), None
-        for rows, seen in self.extend(region, keys, values, own_use=True):
+        for rows, seen in blocks:
             count = self.counts[rows.start]
             some = self._part(queries, rows, count)
             seen = without_gaps(seen, self._read_plan, self.scoring)
-            block = causal_attention(
-                some, seen, self.spec.retention, self.scoring, sinks, self._shared
-            )
+            how = self.spec.retention, self.scoring, sinks, self._shared
+            block = causal_attention(some, seen, *how, exact_of and exact_of(rows))
             if block.shape == shape:
                 return block
             out = mx.zeros(shape, queries.dtype) if out is None else out

@@ -57,7 +57,7 @@ class _Traced(Step):
         """Each different one, with the first layer that makes it."""
         self.written: set[int] = set()
         self.fused: dict[Hashable, Any] | None = None
-        self._regions = step._regions
+        self._regions, self._gathered = step._regions, {}
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
@@ -88,11 +88,11 @@ class _Traced(Step):
             state = "already has" if signature.has_keys else "lacks"
             name = self._layout.name_of(layer)
             raise StepError(f"{name} {state} this step's tokens. Give it them once, first.")
-        self.written.add(layer)
+        self.written |= {layer, self._layout.recent_of.get(layer, layer)}
         key = signature.kind, signature.looks
         self.calls.setdefault(key, (layer, signature))
         if self.fused is not None:
-            out = self.fused[key].attend(self._regions[layer], *signature.cast(*arrays))
+            out = self.fused[key].attend(self._region(layer), *signature.cast(*arrays))
         elif queries is not None:
             out = mx.zeros((*queries.shape[:3], signature.out_dim), queries.dtype)
         return None if queries is None else cast_back(out, queries)

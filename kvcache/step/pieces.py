@@ -6,6 +6,7 @@ weights, without which such parts cannot be joined, so they are spelled out.
 """
 
 import io
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -16,7 +17,7 @@ from ..spec.device import piece_bytes
 from ..spec.layout import LayerSpec
 from ..targets.base import Region, Scoring, Seen, Target
 from ..targets.plan import Plan, RowPlan
-from .attention import causal_attention, scores_of, weighted, without_gaps
+from .attention import Exact, causal_attention, scores_of, weighted, without_gaps
 
 _TILE = 64  # Tokens are cut at multiples of this, since ragged matrix products are slower.
 _ADVANCE = 1  # Pieces that may be running while the next is built.
@@ -46,10 +47,13 @@ def _with_heads(spec: LayerSpec, heads: int) -> LayerSpec:
 class Pieces:
     """One call on a global layer, for every layer of its kind."""
 
-    def __init__(self, target: Target, plan: Plan, n_heads: int, scoring: Scoring) -> None:
+    def __init__(
+        self, target: Target, plan: Plan, n_heads: int, scoring: Scoring, copies: int = 1
+    ) -> None:
+        """`copies` of what is gathered are alive at a time."""
         self._target, self._plan, self._scoring = target, plan, scoring
         self._group = n_heads // plan.spec.heads
-        self._gathered = target.gathered_bytes(plan)
+        self._gathered = copies * target.gathered_bytes(plan)
         # Scores and weights exist side by side, and capped ones are float32.
         self._score = 2 * (4 if scoring.softcap else plan.spec.format.dtype.size)
         self._parts: dict[tuple[int, int, int], Plan] = {}
@@ -77,7 +81,12 @@ class Pieces:
         return self._token_bytes(row) * length
 
     def attend(
-        self, region: Region, queries: mx.array, sinks: mx.array | None, out_dim: int
+        self,
+        region: Region,
+        queries: mx.array,
+        sinks: mx.array | None,
+        out_dim: int,
+        exact_of: Callable[[slice], Exact] | None = None,
     ) -> mx.array:
         """The call's own tokens must be stored already."""
         heads, rows = self._plan.spec.heads, []
@@ -90,7 +99,9 @@ class Pieces:
             outputs = []
             for head in range(0, heads, n):
                 own = slice(head * self._group, (head + n) * self._group)
-                some = queries[i : i + 1, own, : row.count], None if sinks is None else sinks[own]
+                exact = exact_of and exact_of(slice(i, i + 1)).of(slice(1), slice(head, head + n))
+                its_sinks = None if sinks is None else sinks[own]
+                some = queries[i : i + 1, own, : row.count], its_sinks, exact
                 if fitting:
                     outputs.append(self._whole_heads(region, row, head, n, *some))
                 else:
@@ -133,29 +144,43 @@ class Pieces:
         n_heads: int,
         queries: mx.array,
         sinks: mx.array | None,
+        exact: Exact | None,
     ) -> mx.array:
         part = self._part(row, head, n_heads, 0, row.start + row.count)
         seen, retention = self._gather(region, part), part.spec.retention
         return self._pace(
-            causal_attention(queries, seen, retention, self._scoring, sinks, self._shared)
+            causal_attention(queries, seen, retention, self._scoring, sinks, self._shared, exact)
         )
 
-    def _one_head(
-        self, region: Region, row: RowPlan, head: int, queries: mx.array, sinks: mx.array | None
-    ) -> mx.array:
-        size, end = (
-            max(piece_bytes() // self._token_bytes(row) // _TILE, 1) * _TILE,
-            row.start + row.count,
-        )
-        seen_by_all = row.start // _TILE * _TILE
+    def _cut(
+        self, region: Region, row: RowPlan, head: int, exact: Exact | None
+    ) -> Iterator[tuple[mx.array, mx.array, mx.array | None]]:
+        """The keys, the values and the mask of each part of one head's tokens."""
+        size = max(piece_bytes() // self._token_bytes(row) // _TILE, 1) * _TILE
+        start = row.start - (exact.span if exact else 0)
+        seen_by_all, end = max(start, 0) // _TILE * _TILE, start + row.count
         cuts = *range(0, seen_by_all, size), *range(seen_by_all, end, size), end
-        out = mx.array(0.0)
-        log_total = mx.array(-mx.inf) if sinks is None else sinks.astype(mx.float32)[:, None, None]
         for first, stop in pairwise(cuts):
             keys, values, _ = self._gather(region, self._part(row, head, 1, first, stop))
             mask = None
-            if stop > row.start + 1:
-                mask = mx.arange(first, stop) <= mx.arange(row.start, end)[:, None]
+            if stop > start + 1:
+                mask = mx.arange(first, stop) <= mx.arange(start, end)[:, None]
+            yield keys, values, mask
+        if exact:
+            yield exact.keys, exact.values, exact.mask(row.count)
+
+    def _one_head(
+        self,
+        region: Region,
+        row: RowPlan,
+        head: int,
+        queries: mx.array,
+        sinks: mx.array | None,
+        exact: Exact | None,
+    ) -> mx.array:
+        out = mx.array(0.0)
+        log_total = mx.array(-mx.inf) if sinks is None else sinks.astype(mx.float32)[:, None, None]
+        for keys, values, mask in self._cut(region, row, head, exact):
             scores = scores_of(queries, keys, values, mask, self._scoring)
             weights = mx.softmax(scores, axis=-1, precise=True)
             # A half-precision logsumexp is too coarse. The top score's weight gives it finely.

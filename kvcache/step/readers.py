@@ -63,23 +63,27 @@ class Choose(NamedTuple):
 
 
 class AttendChosen(NamedTuple):
-    """run(region, queries, chosen, sinks): the result of Step.attend_chosen()."""
+    """run(region, queries, chosen, sinks): the result of Step.attend_chosen().
+
+    With `recent`, the exact keys and values follow, from `recent - 1` tokens before the queries on.
+    """
 
     listing: Listing
     scoring: Scoring
     n_heads: int
     n_queries: int
     sinks: mx.Dtype | None
+    recent: int
 
     def blank(self, spec: LayerSpec, n_rows: int) -> mx.array:
         dim = spec.format.sides[not self.scoring.latent].dim
         return mx.zeros((n_rows, self.n_heads, self.n_queries, dim), spec.format.dtype)
 
     def reader(self, target: Target, region: Region, plan: Plan) -> Reader:
-        listing, scoring, n_heads, n_queries, sinks = self
+        listing, scoring, n_heads, n_queries, sinks, recent = self
         width = plan.spec.format.key_dim + plan.spec.format.value_dim
         variant = target.chosen_variant(plan, listing, scoring, n_heads, n_queries, sinks)
-        if variant is not None and targets.admits(target, variant):
+        if variant is not None and not recent and targets.admits(target, variant):
             each = 4 * n_heads * width
             make = partial(target.attending_chosen, region, variant, listing, scoring, n_heads)
         else:
@@ -92,12 +96,22 @@ class AttendChosen(NamedTuple):
         spans = target.upload([n for row in plan.rows for n in (row.start, row.start + row.count)])
 
         def run(arrays: Sequence[Any], region: Region, *inputs: Any) -> mx.array:
-            (spans, *planned), (some, chosen, sinks) = arrays, inputs
+            (spans, *planned), (some, chosen, sinks, *exact) = arrays, inputs
             at = spans[0::2, None] + mx.arange(len(queries))
             at = mx.where(at < spans[1::2, None], at, -1)
             tokens = listed_tokens(chosen, self.listing.block, at)
             wanted = mx.broadcast_to(tokens, (len(tokens), plan.spec.heads, *tokens.shape[2:]))
             seen = take.reading(planned).run(region, wanted.flatten(2))
+            if exact:
+                behind = at[:, None, :, None] - wanted
+                newest = mx.arange(queries.start, queries.stop)[:, None] + self.recent - 1
+                is_recent = (wanted >= 0) & (behind < self.recent)
+                places = mx.where(is_recent, newest - behind, 0).flatten(2)[..., None]
+                keys, values = (
+                    mx.where(is_recent.flatten(2)[..., None], mx.take_along_axis(x, places, 2), old)
+                    for x, old in zip(exact, seen, strict=False)
+                )
+                seen = Seen(keys, values)
             return attention_to(some, seen, tokens >= 0, self.scoring, sinks)
 
         return Reader(run, [spans, *take.arrays], take.sizes)

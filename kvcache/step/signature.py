@@ -75,6 +75,10 @@ class Signature:
         self.launches: dict[str, Any] = {}
         self.admitted: object = None
         """The `sizes` of the latest launches, once their variant has passed its self-test."""
+        self.recent: Signature | None = None
+        """That of the same call on the layer's recent tokens."""
+        if (ring := layout.recent_of.get(layer)) is not None:
+            self.recent = Signature(layout, n_rows, ring, arrays, scale, softcap, latent)
 
     def _check(self, layer: int, queries: Any, keys: Any, values: Any, sinks: Any) -> int:
         n_rows, heads, record_format = self.n_rows, self.spec.heads, self.spec.format

@@ -155,11 +155,25 @@ def attend_chosen(
         return mx.zeros((*queries.shape[:3], signature.out_dim), arrays[0].dtype)
     listing = Listing(chosen.shape[1], chosen.shape[3], block)
     shape = signature.n_heads, step.n_tokens
-    reader = step._reader(layer, AttendChosen(listing, signature.scoring, *shape, signature.sinks))
+    ring = step._layout.recent_of.get(layer)
+    recent = 0 if ring is None else step._layout.recent
+    request = AttendChosen(listing, signature.scoring, *shape, signature.sinks, recent)
+    reader = step._reader(layer, request)
+    exact = () if ring is None else _newest(step, ring, keys, values)
     step._put(layer, keys, values)
-    out = reader.run(step._regions[layer], queries, chosen, sinks)
+    out = reader.run(step._regions[layer], queries, chosen, sinks, *exact)
     step._pace(out)
     return cast_back(out, arrays[0])
+
+
+def _newest(step: _Step, ring: int, keys: mx.array, values: mx.array) -> Sequence[mx.array]:
+    """The keys and values as they were given, from `recent - 1` tokens before the step's on."""
+    if not (n := step._layout.recent - 1):
+        return keys, values
+    local = mx.minimum(step.positions, n)[:, None, None] + mx.arange(-n, 0)
+    wanted = mx.broadcast_to(local, (*keys.shape[:2], n))
+    earlier = step._reader(ring, Take(n)).run(step._regions[ring], wanted)
+    return [mx.concatenate([*pair], axis=2) for pair in zip(earlier, (keys, values), strict=False)]
 
 
 def _checked_lists(chosen: Any, signature: Signature, layer: int, block: int) -> mx.array:

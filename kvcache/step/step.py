@@ -15,6 +15,7 @@ from ..targets.base import Reader
 from . import sparse
 from .call import SHORT_TOKENS, Call, is_heavy
 from .readers import Request
+from .recent import RecentCall, Regions
 from .signature import NOT_ARRAYS, Signature, Signatures, cast_back, check_array
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Step:
         self._calls: dict[tuple[Signature, LayerLengths], Call] = {}
         self._readers: dict[tuple[int, Request, int], Reader] = {}
         self._running: list[mx.array] = []
+        self._gathered: dict[int, Any] = {}
         # A long call, or a first one, has outputs that do not wait for its writes.
         self._unsubmitted = n_tokens > SHORT_TOKENS or not any(offsets)
 
@@ -121,9 +123,22 @@ class Step:
         return out
 
     def _cast_and_paced(self, call: Call, layer: int, arrays: Sequence[Any]) -> mx.array:
-        out = (call.fused or call).attend(self._regions[layer], *call.signature.cast(*arrays))
+        region = self._writing_ring(call, layer)
+        out = (call.fused or call).attend(region, *call.signature.cast(*arrays))
         self._pace(out)
         return cast_back(out, arrays[0])
+
+    def _writing_ring(self, call: Call, layer: int) -> Any:
+        """_region(), after noting that the call is about to write the layer's recent tokens."""
+        if call.ring is not None and call.writes:
+            self._seq_lens.layers[ring := self._layout.recent_of[layer]] = call.ring.after
+            self._seq_lens.ahead.add(ring)
+        return self._region(layer)
+
+    def _region(self, layer: int) -> Any:
+        if (ring := self._layout.recent_of.get(layer)) is None:
+            return self._regions[layer]
+        return Regions(self._regions[layer], self._regions[ring], self._gathered)
 
     def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
         """Store a layer's keys and values, and no more."""
@@ -133,8 +148,9 @@ class Step:
         """append(), returning what the new tokens see, for a model that attends by itself.
 
         There is one (rows, keys, values) for each range of rows that have the same lengths.
+        With `recent`, these are still all decoded from their codes.
         """
-        blocks = self._write(Call.extend, index("layer", layer, len(self._kind_of)), keys, values)
+        blocks = self._write("extend", index("layer", layer, len(self._kind_of)), keys, values)
         return [(rows, seen.keys, seen.values) for rows, seen in blocks]
 
     def append_index(
@@ -183,7 +199,7 @@ class Step:
         return call(self, *args) if self._store.running else self._alone(call, self, *args)
 
     def _put(self, layer: int, keys: mx.array, values: mx.array) -> None:
-        self._write(Call.write, layer, keys, values)
+        self._write("write", layer, keys, values)
 
     def _reader(self, layer: int, request: Request) -> Reader:
         self._require_open()
@@ -198,7 +214,7 @@ class Step:
         if layers_follow and is_heavy(self.n_tokens, self.lengths):
             self._store.target.pace(self._running, out)
 
-    def _write(self, launch: Callable[..., T], layer: int, keys: Any, values: Any) -> T:
+    def _write(self, launch: str, layer: int, keys: Any, values: Any) -> Any:
         if not self._store.running:
             return self._alone(self._write, launch, layer, keys, values)
         seq_lens = self._seq_lens
@@ -208,7 +224,7 @@ class Step:
         if call.writes:
             seq_lens.interrupted, seq_lens.layers[layer] = layer, call.after
             seq_lens.ahead.add(layer)
-        result = launch(call, self._regions[layer], keys, values)
+        result = getattr(call, launch)(self._writing_ring(call, layer), keys, values)
         seq_lens.interrupted = None
         return result
 
@@ -235,7 +251,15 @@ class Step:
             raise StepError(f"{name_of(layer)} already has this step's tokens. Give it them once.")
         if not signature.has_keys and before.held != tuple(map(add, self.offsets, self.lengths)):
             raise StepError(f"Layer {layer} lacks this step's tokens. Pass its keys and values.")
-        call = Call(self._store, signature, before, self.offsets, self.lengths)
+        at = self.offsets, self.lengths
+        if signature.recent is None:
+            call = Call(self._store, signature, before, *at)
+        else:
+            ring_before = self._seq_lens.layers[self._layout.recent_of[layer]]
+            if ring_before.held != before.held:  # A replay plans all its calls first.
+                ring_before = ring_before.advanced(self.lengths)
+            ring = Call(self._store, signature.recent, ring_before, *at)
+            call = RecentCall(ring, self._store, signature, before, *at)
         if not signature.has_keys:
             call.check_history(layer)
         self._calls[signature, before] = call
@@ -266,6 +290,7 @@ class Step:
     def _forget(self) -> None:
         """A plan that was not launched may be lazy, and so of no use to another thread."""
         self._latest, self._calls, self._readers, self._running = {}, {}, {}, []
+        self._gathered = {}
         vars(self).pop("positions", None)
 
     def commit(self, accepted: int | Sequence[int] | mx.array | None = None) -> None:
@@ -294,9 +319,11 @@ class Step:
         for layer_lens in self._seq_lens.distinct():
             for row, (offset, n) in enumerate(zip(self.offsets, counts, strict=True)):
                 if layer_lens.retention.keep < offset + n < (floor := layer_lens.floor(row)):
+                    companion = layer_lens.retention.companion
+                    ring = f"the ring of {companion}" if companion else "a sliding layer"
                     raise RollbackError(
                         f"Row {row} must keep {floor - offset:,} of its {self.lengths[row]:,} new "
-                        f"tokens, not {n:,}: a sliding layer has evicted what it would see. Raise "
+                        f"tokens, not {n:,}: {ring} has evicted what it would see. Raise "
                         "`rollback`, or accept more."
                     )
         return counts

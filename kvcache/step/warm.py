@@ -9,7 +9,7 @@ from .. import targets
 from ..targets.kernels import KernelTarget
 from ..targets.plan import Plan
 from ..targets.selftest import LayerCase
-from ..targets.variants import AttentionVariant
+from ..targets.variants import Variant
 from . import crossover
 from .call import Call, watcher
 
@@ -22,13 +22,15 @@ def warm(forward: Callable[[], object]) -> str:
     Only a model's own pass shows its query heads, sinks and softcaps. So `forward` runs one, of a
     single token, on a new cache like those that the model will get.
     """
-    start, passed, crossovers = perf_counter(), dict[AttentionVariant, bool](), set[int]()
+    start, passed, crossovers = perf_counter(), dict[Variant, bool](), set[int]()
 
     def prepare_for(call: Call, plan: Plan) -> None:
         if not isinstance(target := call.store.target, KernelTarget):
             return
         targets.compile_storage(target, LayerCase.of(call.spec, plan.piece_tokens))
-        if not (call.signature.has_queries and target.fuses(call.spec)):
+        if call.spec.retention.companion or not (
+            call.signature.has_queries and target.fuses(call.spec)
+        ):
             return
         for variant in _variants(target, call, plan.piece_tokens):
             passed[variant] = targets.admits(target, variant, compiled=True)
@@ -43,14 +45,19 @@ def warm(forward: Callable[[], object]) -> str:
     return _summary(list(passed.values()), min(crossovers, default=None), perf_counter() - start)
 
 
-def _variants(target: KernelTarget, call: Call, piece_tokens: int) -> Iterator[AttentionVariant]:
+def _variants(target: KernelTarget, call: Call, piece_tokens: int) -> Iterator[Variant]:
     own, storage = call.signature, (call.spec.format, piece_tokens)
     group = own.n_heads // call.spec.heads
     for n_tokens in range(1, MOST_TOKENS + 1):
         if own.has_keys and call.store.overruns(call.kind, n_tokens):
             return
-        variant = target.variant(*storage, own.scoring, group, n_tokens, own.has_keys, own.sinks)
-        yield from (variant, variant._replace(split=True))
+        how = own.scoring, group, n_tokens, own.has_keys, own.sinks
+        if call.ring is None:
+            variant = target.variant(storage[0], storage[1], *how)
+            yield from (variant, variant._replace(split=True))
+        else:
+            ring = call.ring.spec.format, call.ring.write_plan.piece_tokens
+            yield target.recent_variant(storage, ring, *how)
 
 
 def _summary(passed: list[bool], least_gathered: int | None, seconds: float) -> str:

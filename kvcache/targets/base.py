@@ -89,7 +89,7 @@ class Fused(Protocol):
     def variant(self) -> Any:
         """That of the attention kernel. It must pass its self-test before attend() is called."""
 
-    def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
+    def attend(self, region: Any, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
         """Store `keys` and `values`, if given, and attend over storage in place."""
 
     def reading(self, arrays: list[Any]) -> "Fused":
@@ -249,6 +249,18 @@ class Target(ABC):
         sinks: mx.Dtype | None = None,
     ) -> Fused:
         """For queries of this [rows, heads, tokens]. Without `scoring`, it only stores."""
+        raise TypeError(f"The {self.name} target has no fused attention.")
+
+    def fused_with_recent(
+        self,
+        regions: Sequence[Region],
+        plans: Sequence[Plan],
+        scoring: Scoring | None,
+        shape: Sequence[int] = (),
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> Fused:
+        """fused(), for a layer and its ring of recent tokens. Its attend() takes both regions."""
         raise TypeError(f"The {self.name} target has no fused attention.")
 
     def choosing_variant(self, plan: Plan, choice: Choice, n_heads: int, n_queries: int) -> Any:

@@ -1,12 +1,15 @@
 """The `metal` and `cuda` targets: each operation as launches of the kernels in metal_src/."""
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ..spec.formats import Format, Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
+from ..spec.retention import MAX_TOKENS, Sliding
 from . import choosing, tuning
 from .base import Allocation, Choice, Integers, Listing, Reader, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
@@ -14,7 +17,15 @@ from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers,
 from .plan import Plan, Run
 from .tiling import ceil_div, tiling_for
 from .uploads import FIXED_FIELDS, Uploads, fields_of
-from .variants import STORAGE, AttentionVariant, ScoreVariant, TakeVariant, Variants, element_type
+from .variants import (
+    STORAGE,
+    AttentionVariant,
+    RecentVariant,
+    ScoreVariant,
+    TakeVariant,
+    Variants,
+    element_type,
+)
 
 _WORDS = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _MAX_FUSED_DIM = 576
@@ -81,6 +92,44 @@ class _Fused:
         if merge is not None:
             (out,) = merge.start(inputs=[plan, out])
         return out.swapaxes(1, 2) if swaps else out
+
+
+class _FusedWithRecent(NamedTuple):
+    """Two sweeps, one over the codes and one over the ring, and a merge of their partials."""
+
+    parts: Sequence[_Fused]
+    """The write of the codes if there is one, the ring's launches, and the sweep of the codes."""
+    merge: Launch | None
+    swaps: bool
+    sizes: Any
+    variant: Any
+
+    @property
+    def arrays(self) -> Any:
+        return [part.arrays for part in self.parts]
+
+    def reading(self, arrays: list[Any]) -> Any:
+        return self._replace(parts=[*map(_Fused.reading, self.parts, arrays)])
+
+    def attend(self, region: Any, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
+        parts = iter(self.parts)
+        if keys is not None:
+            next(parts).attend(region[0], None, keys, values, None)
+        ring = next(parts)
+        recent = ring.attend(region[1], queries, keys, values, sinks)
+        if self.merge is None:
+            return None
+        codes = next(parts)
+        older = codes.attend(region[0], queries, None, None, None)
+        (out,) = self.merge.start(inputs=[codes.arrays[0], older, ring.arrays[0], recent])
+        return out.swapaxes(1, 2) if self.swaps else out
+
+
+@cache
+def _without_newest(spec: LayerSpec, n: int) -> LayerSpec:
+    """Past its newest n tokens, a query sees what one n places back does in a narrower window."""
+    keep, span = spec.retention.keep, min(spec.retention.span - n, MAX_TOKENS)
+    return replace(spec, retention=Sliding(keep + span, keep))
 
 
 class KernelTarget(Target):
@@ -269,6 +318,7 @@ class KernelTarget(Target):
         shape: Sequence[int] = (),
         has_keys: bool = True,
         sinks: mx.Dtype | None = None,
+        merged: bool = True,
     ) -> _Fused:
         longest = max([row.count for row in plan.rows])
         if scoring is None:
@@ -293,13 +343,59 @@ class KernelTarget(Target):
         sizes, launches = (plan.piece_tokens, n_appended, n_launched), plan.launches.get("attend")
         if launches is None or launches.sizes != sizes:
             variant = variant._replace(split=variant.split or n_launched > n_rows)
-            made = self._variants.attend(plan, variant, shape, per_split, n_launched)
+            attend, merge = self._variants.attend(plan, variant, shape, per_split, n_launched)
             append = self._variants.append(plan) if n_appended else None
-            launches = _Launches(sizes, append, *made, inline, n_queries > 1, variant)
+            ending = (merge, inline, n_queries > 1) if merged else (None, inline, False)
+            launches = _Launches(sizes, append, attend, *ending, variant)
             plan.launches["attend"] = launches
         fields = fields_of(plan, scoring, split_tokens, splits, n_launched)
         purpose = "attend" if inline else "reuse"
         return _Fused(launches, [self._plan_array(region, plan, purpose, fields), plan.table])
+
+    def recent_variant(
+        self,
+        codes: tuple[Format, int],
+        ring: tuple[Format, int],
+        scoring: Scoring,
+        group: int,
+        n_queries: int,
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> RecentVariant:
+        """`codes` and `ring` are each a format and the tokens in a piece."""
+        older = self.variant(*codes, scoring, group, n_queries, has_keys=False)
+        newest = self.variant(*ring, scoring, group, n_queries, has_keys, sinks)
+        return RecentVariant(older._replace(split=True), newest._replace(split=True))
+
+    def fused_with_recent(
+        self,
+        regions: Sequence[Region],
+        plans: Sequence[Plan],
+        scoring: Scoring | None,
+        shape: Sequence[int] = (),
+        has_keys: bool = True,
+        sinks: mx.Dtype | None = None,
+    ) -> Any:
+        codes, ring = plans
+        parts, known = [self.fused(regions[0], codes, None)] if has_keys else [], codes.launches
+        if scoring is None:
+            parts.append(self.fused(regions[1], ring, None))
+            return _FusedWithRecent(parts, None, False, (parts[0].sizes, parts[1].sizes), None)
+        if "both" not in known:  # The self-test names the variant that it wants.
+            storage = [(plan.spec.format, plan.piece_tokens) for plan in plans]
+            how = scoring, shape[1] // codes.spec.heads, shape[2], has_keys, sinks
+            known["both"] = self.recent_variant(storage[0], storage[1], *how)
+        variant, n = known["both"], ring.spec.retention.span
+        if "merge" not in known:
+            known["merge"] = self._variants.merge(variant.codes, shape, recent=True)
+        known["variant"], ring.launches["variant"] = variant
+        rows = [row._replace(start=row.start - n) for row in codes.rows]
+        older = Plan(_without_newest(codes.spec, n), rows, codes.table, codes.piece_tokens)
+        older.launches = known
+        parts.append(self.fused(regions[1], ring, scoring, shape, has_keys, sinks, merged=False))
+        parts.append(self.fused(regions[0], older, scoring, shape, False, merged=False))
+        sizes = tuple([part.sizes for part in parts])
+        return _FusedWithRecent(parts, known["merge"], shape[2] > 1, sizes, variant)
 
     def _storing(self, region: Region, plan: Plan, sizes: Hashable) -> _Fused:
         launches = plan.launches.get("append")

@@ -23,7 +23,7 @@ from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
 from .tiling import ceil_div
 from .timing import looks_latent
-from .variants import AttentionVariant, ScoreVariant, TakeVariant, Variant
+from .variants import AttentionVariant, RecentVariant, ScoreVariant, TakeVariant, Variant
 from .verdicts import SelfTestFailure as SelfTestFailure
 from .verdicts import expect, expect_near, noise, on_host
 
@@ -81,8 +81,12 @@ def _attention(
     retention: Retention,
     scoring: Scoring,
     sinks: np.ndarray | None,
+    recent: int = 0,
 ) -> np.ndarray:
-    """Of one row's [heads, tokens, dim] arrays, with the first query at `start`."""
+    """Of one row's [heads, tokens, dim] arrays, with the first query at `start`.
+
+    With `recent`, they hold every token twice: all as codes, and then all as they were given.
+    """
     if scoring.latent:
         keys, values = np.concatenate([keys, values], axis=-1), keys
     n_heads, n_queries, dim = queries.shape
@@ -91,6 +95,9 @@ def _attention(
         scores = np.tanh(scores / scoring.softcap) * scoring.softcap
     at, behind = start + np.arange(n_queries)[:, None], np.arange(keys.shape[1])
     seen = (behind <= at) & ((behind < retention.keep) | (at - behind < retention.span))
+    if recent:
+        seen, newest = (x[:, : len(behind) // 2] for x in (seen, at - behind < recent))
+        seen = np.concatenate([seen & ~newest, seen & newest], axis=1)
     weights = np.exp(scores).reshape(n_heads, n_queries, -1) * seen
     totals = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
     out = (weights / totals).reshape(scores.shape) @ values
@@ -105,10 +112,15 @@ class _Layer:
     """
 
     def __init__(
-        self, target: KernelTarget, record_format: Format, piece_tokens: int, window: int
+        self,
+        target: KernelTarget,
+        record_format: Format,
+        piece_tokens: int,
+        window: int,
+        keep: int = _KEEP,
     ) -> None:
-        self.target, self.rng = target, np.random.default_rng(0)
-        self.spec = LayerSpec(_HEADS, record_format, Sliding(window, _KEEP, _SLACK))
+        self.target, self.rng = target, np.random.default_rng(_KEEP - keep)
+        self.spec = LayerSpec(_HEADS, record_format, Sliding(window, keep, _SLACK))
         self.held = [0, 0]
         self._piece_tokens, self._phases = piece_tokens, (window // 2 + 1, 0)
         n_slots = self.spec.retention.slots(0)
@@ -131,7 +143,7 @@ class _Layer:
     def plan(self, starts: dict[int, int], counts: Sequence[int]) -> Plan:
         rows = []
         for (row, start), count in zip(starts.items(), counts, strict=True):
-            gap = self.spec.retention.oldest_seen(start) - _KEEP
+            gap = self.spec.retention.oldest_seen(start) - self.spec.retention.keep
             rows.append(RowPlan(row, start - gap, count, self._phases[row] + gap))
         return Plan(self.spec, rows, self._table, self._piece_tokens)
 
@@ -244,8 +256,41 @@ def check_attention(
         check(stored)
 
 
+def check_recent(target: KernelTarget, variant: RecentVariant) -> None:
+    """The ring's tokens differ from the codes, so that each is seen to be read where it should."""
+    codes = _Layer(target, variant.codes.format, variant.codes.piece_tokens, 300)
+    ring = _Layer(target, variant.ring.format, variant.ring.piece_tokens, 300, keep=0)
+    n, latent, sinks = 40, variant.ring.latent, None
+    call = _SEVERAL if variant.ring.inline else _LONG
+    record_format, starts, runner = codes.spec.format, codes.held, copy(target)
+    runner.tuning = replace(runner.tuning, threadgroups=1024, whole_row=0, least_split=16)
+    dim = record_format.key_dim + latent * record_format.value_dim
+    n_heads = _HEADS * ceil_div(variant.codes.tiling.columns + 2, max(call.counts))
+    scoring = Scoring(_USUAL_SPREAD * dim**-0.5, 4.0 if variant.ring.softcap else None, latent)
+    queries = noise(codes.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
+    if variant.ring.sinks is not None:
+        sinks = mx.linspace(4, 8, n_heads, dtype=variant.ring.sinks)
+    for row, start in enumerate(starts):  # One call gives both the same new tokens.
+        for mine, theirs in zip(ring.tokens, codes.tokens, strict=True):
+            mine[row, :, start:] = theirs[row, :, start:]
+    (plan, *new), (wide, *_) = codes.advance(call.counts), ring.advance(call.counts)
+    narrow = replace(wide, spec=replace(wide.spec, retention=Sliding(n)))
+    plan.launches["both"], regions = variant, (codes.region, ring.region)
+    how = scoring, queries.shape[:3], True, variant.ring.sinks
+    fused = runner.fused_with_recent(regions, (plan, narrow), *how)
+    out = fused.attend(regions, queries, *new, sinks)
+    for row, both in enumerate(zip(codes.read_back(), ring.read_back(), strict=True)):
+        keys, values = (np.concatenate(pair, axis=1) for pair in zip(*both, strict=True))
+        seeing = codes.spec.retention, scoring, None if sinks is None else on_host(sinks), n
+        wanted = _attention(on_host(queries[row]), keys, values, starts[row], *seeing)
+        wanted[:, call.counts[row] :] = 0
+        expect_near("attention with recent tokens", out[row], wanted, axis=-1)
+
+
 def check_variant(target: KernelTarget, variant: Variant) -> None:
-    if isinstance(variant, TakeVariant):
+    if isinstance(variant, RecentVariant):
+        check_recent(target, variant)
+    elif isinstance(variant, TakeVariant):
         selftest_sparse.check_taking(target, variant)
     elif isinstance(variant, ScoreVariant):
         selftest_sparse.check_choosing(target, variant)
@@ -348,6 +393,8 @@ def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
     """Every dtype, quantization, placement and way of tiling, by title."""
     plain, check = partial(Format, mx.bfloat16), partial(partial, check_case, target)
     split, whole_row, several, long = ([call] for call in EVERY_CALL)
+    storage = (plain(128, 128, 4, 4), 0), (plain(128, 128), 0)
+    recent = target.recent_variant(*storage, Scoring(1.0), _USUAL_GROUP, 1)
     cases = {
         "bfloat16": check(LayerCase(plain(128, 128), sliding=True), EVERY_CALL),
         # Over 64 splits, which is more than the merge loads at once.
@@ -363,6 +410,7 @@ def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
         # Without the right maximum these overflow. Quantized keys are too rough for them.
         "large scores": check(LayerCase(plain(512, 512)), split, spread=100),
         "latent, paged": check(LayerCase(plain(512, 64), 16, latent=True), split),
+        "4 bits with recent tokens": partial(check_recent, target, recent),
     }
     return {f"attend, append, gather: {name}": case for name, case in cases.items()}
 

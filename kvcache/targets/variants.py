@@ -72,6 +72,16 @@ class AttentionVariant(NamedTuple):
         return ", ".join(words + [word for word, applies in traits.items() if applies])
 
 
+class RecentVariant(NamedTuple):
+    """Of the two sweeps over a layer that has recent tokens, and the merge of both."""
+
+    codes: AttentionVariant
+    ring: AttentionVariant
+
+    def __str__(self) -> str:
+        return f"{self.codes}, with recent tokens in {self.ring}"
+
+
 class TakeVariant(NamedTuple):
     """Of the gather that takes a list of positions."""
 
@@ -106,7 +116,7 @@ class ScoreVariant(NamedTuple):
         return f"scoring {rows}, {self.queries} x {self.n_heads} columns{traits}"
 
 
-Variant = AttentionVariant | TakeVariant | ScoreVariant
+Variant = AttentionVariant | RecentVariant | TakeVariant | ScoreVariant
 
 
 class Variants:
@@ -210,7 +220,7 @@ class Variants:
         n_splits: int,
     ) -> tuple[Launch, Launch | None]:
         """The attention launch, and the one that merges its splits, if there are any."""
-        n_rows, n_heads, n_queries = shape
+        _, n_heads, n_queries = shape
         record_format, _, tiling, inline, split, latent, softcap, sinks, block = variant
         dim, dtype = record_format.sides[not latent].dim, record_format.dtype
         kernel = self._layer_kernel(
@@ -231,23 +241,35 @@ class Variants:
             block=block or False,
             **tiling._asdict(),
         )
-        # With one query the two axes need no swap afterwards.
-        axes = (n_queries, n_heads) if n_queries > 1 else (n_heads, 1)
-        result: list[tuple[Sequence[int], mx.Dtype]] = [((n_rows, *axes, dim), dtype)]
-        merge, outputs = None, result
+        merge, outputs = None, [_result(shape, dim, dtype)]
         if split:
             columns = plan.spec.heads, n_queries, n_heads // plan.spec.heads
             outputs = [((n_splits, *columns, dim + 2), mx.float32)]
-            width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
-            merger = self.kernel(
-                "merge",
-                ["plan", "partials"],
-                ["out"],
-                dim=dim,
-                slice=width,
-                simdgroups=_MERGE_SIMDGROUPS,
-                element=element_type(dtype),
-            )
-            groups = n_heads * n_queries, n_rows, dim // width
-            merge = Launch(merger, groups, 32 * _MERGE_SIMDGROUPS, result)
+            merge = self.merge(variant, shape)
         return Launch(kernel, (per_split, n_splits, 1), 32 * tiling.simdgroups, outputs, 1), merge
+
+    def merge(
+        self, variant: AttentionVariant, shape: Sequence[int], recent: bool = False
+    ) -> Launch:
+        n_rows, n_heads, n_queries = shape
+        dim, dtype = variant.format.sides[not variant.latent].dim, variant.format.dtype
+        width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
+        kernel = self.kernel(
+            "merge",
+            ["plan", "partials", *["recent_plan", "recent_partials"] * recent],
+            ["out"],
+            dim=dim,
+            slice=width,
+            simdgroups=_MERGE_SIMDGROUPS,
+            element=element_type(dtype),
+            recent=recent,
+        )
+        groups = n_heads * n_queries, n_rows, dim // width
+        return Launch(kernel, groups, 32 * _MERGE_SIMDGROUPS, [_result(shape, dim, dtype)])
+
+
+def _result(shape: Sequence[int], dim: int, dtype: mx.Dtype) -> tuple[Sequence[int], mx.Dtype]:
+    n_rows, n_heads, n_queries = shape
+    # With one query the two axes need no swap afterwards.
+    axes = (n_queries, n_heads) if n_queries > 1 else (n_heads, 1)
+    return (n_rows, *axes, dim), dtype

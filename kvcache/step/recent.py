@@ -1,0 +1,103 @@
+"""A call on a quantized layer that keeps its newest tokens as they were given, in a ring.
+
+The query at position p sees p - n + 1 to p in the ring, and the rest through their codes. Both get
+every token, so what a query sees does not depend on how the tokens were cut into calls.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..errors import RollbackError
+from ..targets.base import Fused, Region, Seen
+from ..targets.plan import Plan
+from .attention import Exact
+from .call import Call
+
+Blocks = list[tuple[slice, Seen]]
+
+
+class Regions(NamedTuple):
+    """What such a call takes in the place of a region."""
+
+    codes: Region
+    ring: Region
+    gathered: dict[int, tuple[Region, Blocks | None, Blocks]]
+    """By kind, what the step's latest call with keys saw in rings, which a long one overwrites.
+
+    Layers that share that one's keys attend to it again from here.
+    """
+
+
+class RecentCall(Call):
+    ring: Call
+    _copies = 2
+    _evicted: RollbackError | None = None
+
+    def __init__(self, ring: Call, *args: Any) -> None:
+        self.ring = ring
+        super().__init__(*args)
+        self.is_plain = False
+
+    def _fuses(self) -> bool:
+        overruns = self.writes and self.store.overruns(self.ring.kind, max(self.counts))
+        return not overruns and super()._fuses()
+
+    def _launches(self, plan: Plan, shape: Sequence[int]) -> Fused:
+        own, plans = self.signature, (plan, self.ring._plan(writing=False))
+        how = self.scoring, shape, own.has_keys, own.sinks
+        return self.store.target.fused_with_recent(self._some_regions, plans, *how)
+
+    @property
+    def _some_regions(self) -> tuple[Region, Region]:
+        return self._a_region, self.ring._a_region
+
+    def traceable(self) -> Fused | None:
+        if self.signature.has_queries:
+            return self.fused
+        plans = self.write_plan, self.ring.write_plan
+        return self.store.target.fused_with_recent(self._some_regions, plans, None)
+
+    def check_history(self, layer: int) -> None:
+        try:
+            super().check_history(layer)
+            self.ring.check_history(layer)
+        except RollbackError as error:
+            self._evicted, self.fused = error, None
+
+    def write(self, region: Any, keys: mx.array, values: mx.array) -> None:
+        super().write(region.codes, keys, values)
+        self.ring.write(region.ring, keys, values)
+
+    def extend(self, region: Any, keys: Any, values: Any, own_use: bool = False) -> Blocks:
+        """One array cannot show each query a token in another form, so these are all codes."""
+        self.ring.write(region.ring, keys, values)
+        return super().extend(region.codes, keys, values, own_use)
+
+    def attend(self, region: Any, queries: mx.array, keys: Any, values: Any, sinks: Any) -> Any:
+        codes, ring, gathered = region
+        if self._evicted is None:
+            exact, window = self.ring.extend(ring, keys, values), None
+            if self.spec.retention.bounded:
+                window = super().extend(codes, keys, values, own_use=True)
+            if self.writes:
+                gathered[self.kind] = ring, window, exact
+        else:
+            source, window, exact = gathered.get(self.kind, (None, None, []))
+            if source is not ring:
+                raise self._evicted
+        exact_of = partial(self._exact_of, exact)
+        if self._pieces is not None:
+            super().write(codes, keys, values)
+            return self._pieces.attend(codes, queries, sinks, self.signature.out_dim, exact_of)
+        if window is None:
+            window = super().extend(codes, keys, values, own_use=True)
+        return self._attend_by_rows(window, queries, sinks, exact_of)
+
+    def _exact_of(self, blocks: Blocks, rows: slice) -> Exact:
+        """Rows that are alike in the layer are alike in its ring too."""
+        own, seen = next(block for block in blocks if rows.stop <= block[0].stop)
+        exact = Exact(seen.keys, seen.values, self.ring.spec.retention.span)
+        return exact.of(slice(rows.start - own.start, rows.stop - own.start))
