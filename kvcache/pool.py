@@ -266,11 +266,18 @@ class Pool:
                 "sequences wrong keys."
             )
 
-    def end_prompt(self, cache: KVCache, offset: int, row: int = 0) -> None:
-        """Say where a row's latest prompt ends, if open() was not given it."""
+    def end_prompt(
+        self, cache: KVCache, offset: int, row: int = 0, *, branches: Sequence[int] = ()
+    ) -> None:
+        """Say where a row's latest prompt ends, if open() was not given it.
+
+        Other prompts are likely to leave it at `branches`, so state and windows are kept there.
+        """
         store = self._own(cache)
         own = store.rows[index("row", row, len(store.rows))]
-        own.landmarks = own.landmarks.with_prompt_end(integer("offset", offset, 0))
+        ended = own.landmarks.with_prompt_end(integer("offset", offset, 0))
+        announced = tuple(integer("branches", n, 0, ended.prompt_end) for n in branches)
+        own.landmarks = ended._replace(announced=announced or ended.announced)
 
     def checkpoint_offsets(self, cache: KVCache, n_tokens: int, row: int = 0) -> list[int]:
         """The offsets within a row's next `n_tokens` at which a checkpoint() is worth taking."""

@@ -35,7 +35,7 @@ def _for_an_edit(offset: int, turn: int, end: int) -> Priority:
 def foreseen(index: PrefixIndex, landmarks: Landmarks, margin: int = 0) -> dict[int, Priority]:
     """The offsets that later prompts are likely to start from: `margin` before a prompt's end."""
     again = max(landmarks.prompt_end - margin, min(landmarks.reused, landmarks.prompt_end))
-    priorities = dict.fromkeys((again, landmarks.branch), Priority.LIKELY)
+    priorities = dict.fromkeys((again, landmarks.branch, *landmarks.announced), Priority.LIKELY)
     priorities[landmarks.turn - margin] = Priority.TURN if index.rewrites else Priority.LIKELY
     return priorities | dict.fromkeys(landmarks.common, Priority.COMMON)
 

@@ -54,6 +54,8 @@ class Landmarks(NamedTuple):
     """That of the stored sequence whose next turn this is."""
     guess: bool = False
     """Whether nobody has sent this prompt yet."""
+    announced: tuple[int, ...] = ()
+    """Where its sender expects other prompts to leave it, as before and after an image."""
 
     def with_prompt_end(self, offset: int) -> "Landmarks":
         opening, turn = self.opening or offset, self.turn or offset
@@ -68,7 +70,7 @@ class Landmarks(NamedTuple):
         return stop if self.reused < stop else stop - stop % BLOCK_TOKENS
 
     def checkpoints_wanted(self, start: int, stop: int) -> list[int]:
-        branches = self.branch, *self.common, self.turn - recurrence.PROMPT_MARGIN
+        branches = self.branch, *self.announced, *self.common, self.turn - recurrence.PROMPT_MARGIN
         return recurrence.wanted(start, stop, self.reused, branches, self.prompt_end)
 
 
