@@ -6,7 +6,11 @@ any device. Writes quality.json and quality.png.
 
 import argparse
 import json
+import re
 import sys
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +22,16 @@ from mlx_lm.models import cache as stock
 from tqdm import tqdm
 
 import kvcache.lm
+from kvcache.spec.layout import Layout
 
 CHUNK = 512
 ROW = (
     "| {name} | {bits_per_value:.2f} | {size:.3f} | {kl:.5f} | {same_top_token:.1%} "
     "| {perplexity:.2f} |"
 )
-OURS = [(None, None), (8, 8), (8, 4), (4, 8), (4, 4)]
+STOCK = [(8, 64), (4, 64), (4, 32)]
+OURS = [(8, 8, 0), (8, 4, 0), (8, 4, 64), (4, 8, 0), (4, 4, 0), (4, 4, 64)]
+CUE = 16  # The first tokens of a repeated passage only show which one it is.
 
 
 class StockQuantized(stock.KVCache):
@@ -41,6 +48,38 @@ class StockQuantized(stock.KVCache):
         return super().update_and_fetch(*rounded)
 
 
+def settings(model: Any, n_tokens: int) -> Iterator[tuple[str, Any]]:
+    """Each one's name, and a function that makes its caches."""
+
+    def ours(**options: Any) -> list[Any]:
+        kvcache.lm.attach(model, capacity=n_tokens, reserve=None, **options)
+        return stock.make_prompt_cache(model)
+
+    def theirs(bits: int, group: int) -> list[Any]:
+        return [StockQuantized(bits, group) for _ in model.layers]
+
+    for bits, group in STOCK:
+        yield f"mlx-lm {bits}, groups of {group}", partial(theirs, bits, group)
+    yield "kvcache bf16", partial(ours, dtype=mx.bfloat16)
+    for keys, values, recent in OURS:
+        name = f"kvcache {keys}, {values}" + f", recent {recent}" * bool(recent)
+        yield name, partial(ours, key_bits=keys, value_bits=values, recent=recent)
+
+
+def bits_per_value(cache: Any) -> float:
+    if isinstance(cache, StockQuantized):  # A 16-bit scale and bias for each group.
+        return cache.scheme["bits"] + 32 / cache.scheme["group_size"]
+    options = cache.model_cache.kv.options
+    spec = Layout(**options).layers[0]  # Without the ring, whose size does not grow.
+    return 8 * spec.format.record_bytes / (spec.format.key_dim + spec.format.value_dim)
+
+
+def feed(model: Any, tokens: list[int], caches: list[Any]) -> None:
+    for first in range(0, len(tokens), CHUNK):
+        model(mx.array([tokens[first : first + CHUNK]]), cache=caches)
+        mx.eval([cache.state for cache in caches])
+
+
 def log_probabilities(model: Any, tokens: list[int], caches: list[Any]) -> np.ndarray:
     chunks = []
     for first in range(0, len(tokens) - 1, CHUNK):
@@ -49,16 +88,21 @@ def log_probabilities(model: Any, tokens: list[int], caches: list[Any]) -> np.nd
     return np.concatenate(chunks)
 
 
-def score(
-    name: str, bits: float, got: np.ndarray, exact: np.ndarray, tokens: list[int]
-) -> dict[str, Any]:
+def predictions(
+    model: Any, caches: list[Any], scored: list[int], passage: list[int]
+) -> list[np.ndarray]:
+    """For the text's next tokens, and for a passage that is repeated in their place."""
+    repeated = [log_probabilities(model, passage, deepcopy(caches))[CUE:]] if passage else []
+    return [log_probabilities(model, scored, caches), *repeated]
+
+
+def score(got: np.ndarray, exact: np.ndarray, tokens: list[int]) -> dict[str, float]:
+    following = tokens[-len(got) :]
     return {
-        "name": name,
-        "bits_per_value": bits,
-        "size": bits / 16,
         "kl": float((np.exp(exact) * (exact - got)).sum(axis=1, dtype=np.float64).mean()),
         "same_top_token": float((got.argmax(axis=1) == exact.argmax(axis=1)).mean()),
-        "perplexity": float(np.exp(-got[np.arange(len(got)), tokens[1:]].mean())),
+        "right": float((got.argmax(axis=1) == following).mean()),
+        "perplexity": float(np.exp(-got[np.arange(len(got)), following].mean())),
     }
 
 
@@ -81,9 +125,22 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--start", default="", help="begin at the first occurrence of this phrase")
     parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--score", type=int, metavar="N", help="only the last N of them count")
+    parser.add_argument(
+        "--exact-history",
+        action="store_true",
+        help="compute the tokens before those once, in float32, and only store them in each format",
+    )
+    parser.add_argument(
+        "--copy", type=int, default=0, metavar="N", help="also repeat the first N in their place"
+    )
+    parser.add_argument("--only", default="", metavar="PATTERN", help="of the settings' names")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     args = parser.parse_args()
+    n_unscored = args.tokens - (args.score or args.tokens)
+    if n_unscored < 0 or (args.copy and not CUE + 1 < args.copy <= n_unscored):
+        sys.exit(f"--score and --copy must together fit in --tokens, and --copy pass {CUE + 1}.")
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -96,30 +153,35 @@ def main() -> None:
     if len(tokens) <= args.tokens:
         sys.exit(f"{args.text} gives only {len(tokens)} tokens. Lower --tokens.")
 
-    exact = log_probabilities(model, tokens, stock.make_prompt_cache(model))
-    rows = [score("float32", 32, exact, exact, tokens)]
-    for bits, group in tqdm([(8, 64), (4, 64), (4, 32)], "mlx-lm", disable=None):
-        got = log_probabilities(model, tokens, [StockQuantized(bits, group) for _ in model.layers])
-        # A 16-bit scale and bias for each group.
-        rows.append(
-            score(f"mlx-lm {bits}, groups of {group}", bits + 32 / group, got, exact, tokens)
-        )
-    for key_bits, value_bits in tqdm(OURS, "kvcache", disable=None):
-        options = (
-            {"key_bits": key_bits, "value_bits": value_bits} if key_bits else {"dtype": mx.bfloat16}
-        )
-        kvcache.lm.attach(model, capacity=args.tokens, reserve=None, **options)
-        caches = stock.make_prompt_cache(model)
-        got = log_probabilities(model, tokens, caches)
-        bits = 8 * caches[0].nbytes / (caches[0].keys.size + caches[0].values.size)
-        name = f"kvcache {key_bits}, {value_bits}" if key_bits else "kvcache bf16"
-        rows.append(score(name, bits, got, exact, tokens))
+    history, scored, passage = tokens[:n_unscored], tokens[n_unscored:], tokens[: args.copy]
+    feed(model, history, plain := stock.make_prompt_cache(model))
+    exact, rows = predictions(model, deepcopy(plain), scored, passage), []
 
-    print(
-        "| Cache | Bits per value | Size | KL | Same top token | Perplexity |\n" + "|---" * 6 + "|"
-    )
-    for row in rows:
-        print(ROW.format(**row))
+    def note(name: str, bits: float, got: list[np.ndarray]) -> None:
+        row = {"name": name, "bits_per_value": bits, "size": bits / 16}
+        rows.append(row | score(got[0], exact[0], scored))
+        line = ROW.format(**rows[-1])
+        if passage:
+            rows[-1]["copy"] = score(got[1], exact[1], passage)
+            line += " {kl:.5f} | {right:.1%} |".format(**rows[-1]["copy"])
+        tqdm.write(line)
+        sys.stdout.flush()
+
+    headings = ["Cache", "Bits per value", "Size", "KL", "Same top token", "Perplexity"]
+    headings += ["KL in the copy", "Copied right"] * bool(passage)
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    note("float32", 32, exact)
+    wanted = [s for s in settings(model, args.tokens + args.copy) if re.search(args.only, s[0])]
+    for name, make in tqdm(wanted, disable=None):
+        caches = make()
+        if args.exact_history and history:
+            for cache, own in zip(caches, plain, strict=True):
+                cache.update_and_fetch(own.keys[:, :, :n_unscored], own.values[:, :, :n_unscored])
+        else:
+            feed(model, history, caches)
+        got = predictions(model, caches, scored, passage)
+        note(name, bits_per_value(caches[0]), got)
+
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "quality.json").write_text(json.dumps(rows, indent=1))
     plot(rows, f"{args.model.rpartition('/')[2]}, {args.tokens:,} tokens", args.out / "quality.png")

@@ -51,6 +51,7 @@ _ATTACH_FLAGS: dict[str, dict[str, Any]] = {
     "rollback": {"type": count_or_zero, "help": "tokens that can always be trimmed back"},
     "key_bits": {"type": int, "choices": (8, 4), "help": "quantize the keys"},
     "value_bits": {"type": int, "choices": (8, 4), "help": "quantize the values"},
+    "recent": {"type": count_or_zero, "help": "with bits: newest tokens kept exact; 64 is advised"},
 }
 
 

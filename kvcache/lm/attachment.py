@@ -167,6 +167,7 @@ def attach(
     dtype: mx.Dtype | None = None,
     key_bits: int | None = None,
     value_bits: int | None = None,
+    recent: int | None = None,
     target: str | None = None,
     max_bytes: int | str | None = None,
     grow: bool | None = None,

@@ -145,7 +145,7 @@ class StepCache(BatchCache):
     def _rollback(self) -> int:
         shape = self.cache.shape
         bounded = self.cache.slots.of_layer or any(r.bounded for r in shape.retentions)
-        return shape.rollback if bounded else _ANY_DISTANCE
+        return shape.rollback if bounded or shape.recent else _ANY_DISTANCE
 
     def _feed(
         self, tokens: mx.array, lengths: Sequence[int] | None, n_logits: int, more: dict[str, Any]

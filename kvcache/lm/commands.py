@@ -19,7 +19,7 @@ from .hooks import attachment_of
 from .layers import model_caches_in
 
 _ROLLBACK = 16  # attach()'s default
-_FIXED_BY_A_FILE = ("key_bits", "value_bits", "window", "keep")
+_FIXED_BY_A_FILE = ("key_bits", "value_bits", "recent", "window", "keep")
 _NOT_FROM_A_FILE = ("max_bytes", "draft_model")
 _NOT_FROM_DISK = ("prompt_cache_file", "draft_model", "image")
 

@@ -68,6 +68,7 @@ class Shape:
             known.setdefault((view.window, view.keep), retention_of(view.window, view.keep))
         self.retentions = [known[view.window, view.keep] for view in self.views]
         self.quantized = bool(options["key_bits"] or options["value_bits"])
+        self.recent = options.get("recent", 0)
         self.rollback, self.dtype = options["rollback"], options["dtype"]
         # On ops, a write that is submitted early may have to copy its layer.
         parts = () if kv.target == "ops" else (1, 2, 3)
@@ -307,6 +308,7 @@ class ModelCache:
     def can_trim_keys(self, n: int) -> bool:
         """For a cache of one row."""
         keep = min(r.keep if r.bounded else 2**62 for r in self.shape.retentions)
+        keep = 0 if self.shape.recent else keep
         return n <= self.kv.trimmable[0] or 0 <= self.kv.offsets[0] - n <= keep
 
     def can_trim(self, n: int) -> bool:
@@ -375,7 +377,7 @@ class ModelCache:
             return kv
         bits = like.options["key_bits"], like.options["value_bits"]
         if any(bits) and not self.shape.quantized:
-            kv = kv.quantized(*bits)
+            kv = kv.quantized(*bits, like.options.get("recent"))
         if pool is None and kv.target == target:
             return kv
         return KVCache.from_arrays(kv.to_arrays(), target, pool)

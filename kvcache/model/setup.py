@@ -16,7 +16,7 @@ from .probe import Profile
 from .shapes import narrowed
 from .state_probe import Recurrence
 
-_FORMAT_OPTIONS = ("dtype", "key_bits", "value_bits")
+_FORMAT_OPTIONS = ("dtype", "key_bits", "value_bits", "recent")
 _POOL_OPTIONS = ("grow", "disk", "disk_bytes")
 _FIRST_RESERVE = 256
 _BOUNDED = ("ArraysCache", "NoneType")  # caches that do not grow
@@ -46,6 +46,11 @@ class Setup:
             raise ValueError(
                 f"{sorted(limits)} cannot be honoured: the model keeps its own cache, because "
                 f"{profile.reason}. Leave these options out."
+            )
+        if options.get("recent") and not profile.routed:
+            raise ValueError(
+                f"`recent` cannot be honoured: the model attends by itself, because "
+                f"{profile.reason}. Leave it out, and use 8 bits for the keys."
             )
         if options.get("reserve") is not None:
             integer("reserve", options["reserve"], 1)
@@ -149,6 +154,8 @@ def checked_options(options: dict[str, Any]) -> dict[str, Any]:
         del options["grow"]
     if not isinstance(options.get("pool"), Pool | None):
         raise TypeError(f"`pool` must be an earlier report's pool, not {options['pool']!r}.")
+    if options.get("recent") and not options.keys() & {"key_bits", "value_bits"}:
+        raise ValueError("`recent` is for a quantized cache. Give `key_bits` and `value_bits` too.")
     if "max_bytes" not in options and (given := sorted(options.keys() & {*_POOL_OPTIONS, "pool"})):
         raise ValueError(f'{given} describe a pool. Give its size too, such as max_bytes="8GB".')
     return options

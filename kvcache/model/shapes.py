@@ -34,9 +34,10 @@ def narrowed(profile: Profile, limit: Any, keep: Any) -> dict[str, Any]:
 
 def mismatch(found: Layout, n_caches: int, profile: Profile, attached: Layout | None) -> str | None:
     """Why a cache of this layout, in a list of `n_caches`, is not this model's."""
-    if attached is None or len(found.layers) != len(attached.layers) or n_caches < profile.n_caches:
-        return f"{len(found.layers)} layers against the model's {len(profile.taken)}"
-    for layer, (got, wanted) in enumerate(zip(found.layers, attached.layers, strict=True)):
+    if attached is None or found.n_layers != attached.n_layers or n_caches < profile.n_caches:
+        return f"{found.n_layers} layers against the model's {len(profile.taken)}"
+    for layer in range(found.n_layers):
+        got, wanted = found.layers[layer], attached.layers[layer]
         pairs: dict[str, tuple[Any, Any]] = {
             "n_kv_heads": (got.heads, wanted.heads),
             "head_dim": (got.format.key_dim, wanted.format.key_dim),

@@ -138,7 +138,8 @@ class SequenceLengths:
                     )
                 raise RollbackError(
                     f"Row {row} cannot go back {offset - target:,} tokens from {offset:,}: {ring} "
-                    f"can undo only {offset - floor:,}. Raise `rollback`, trim less, or call reset()."
+                    f"can undo only {offset - floor:,}. Raise `rollback`, trim less, or call "
+                    "reset()."
                 )
 
     def move_to(self, targets: Sequence[int]) -> None:

@@ -34,7 +34,7 @@ class Regions(NamedTuple):
 class RecentCall(Call):
     ring: Call
     _copies = 2
-    _evicted: RollbackError | None = None
+    _evicted = False
 
     def __init__(self, ring: Call, *args: Any) -> None:
         self.ring = ring
@@ -42,8 +42,9 @@ class RecentCall(Call):
         self.is_plain = False
 
     def _fuses(self) -> bool:
-        overruns = self.writes and self.store.overruns(self.ring.kind, max(self.counts))
-        return not overruns and super()._fuses()
+        # Even where pages would let it, since a layer that shares these keys needs them gathered.
+        overruns = (call.spec.retention.overruns(max(self.counts)) for call in (self, self.ring))
+        return not (self.writes and any(overruns)) and super()._fuses()
 
     def _launches(self, plan: Plan, shape: Sequence[int]) -> Fused:
         own, plans = self.signature, (plan, self.ring._plan(writing=False))
@@ -64,8 +65,8 @@ class RecentCall(Call):
         try:
             super().check_history(layer)
             self.ring.check_history(layer)
-        except RollbackError as error:
-            self._evicted, self.fused = error, None
+        except RollbackError:
+            self._evicted, self.fused = True, None
 
     def write(self, region: Any, keys: mx.array, values: mx.array) -> None:
         super().write(region.codes, keys, values)
@@ -78,7 +79,7 @@ class RecentCall(Call):
 
     def attend(self, region: Any, queries: mx.array, keys: Any, values: Any, sinks: Any) -> Any:
         codes, ring, gathered = region
-        if self._evicted is None:
+        if not self._evicted:
             exact, window = self.ring.extend(ring, keys, values), None
             if self.spec.retention.bounded:
                 window = super().extend(codes, keys, values, own_use=True)
@@ -87,7 +88,11 @@ class RecentCall(Call):
         else:
             source, window, exact = gathered.get(self.kind, (None, None, []))
             if source is not ring:
-                raise self._evicted
+                raise RollbackError(
+                    f"The layer has evicted tokens that the first of these {self.n_tokens:,} "
+                    "queries sees. Attend again before the next layer of its shape gets its keys, "
+                    f"or use shorter calls, or a `rollback` of at least {self.n_tokens - 1:,}."
+                )
         exact_of = partial(self._exact_of, exact)
         if self._pieces is not None:
             super().write(codes, keys, values)

@@ -129,7 +129,7 @@ def test_a_shared_layer_attends_again_after_a_long_call(kind):
         step.attend(0, queries, -keys, values)
         step.attend(1, -queries, keys, values)
         out = step.attend(1, queries)
-        with pytest.raises(RollbackError, match="Layer 0 has evicted"):
+        with pytest.raises(RollbackError, match="The layer has evicted"):
             step.attend(0, queries)
         return out
 

@@ -71,6 +71,8 @@ class LayerHistory:
         return keys, values, mask
 
     def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
+        if self._layer.model_cache.shape.recent:  # Only attend() shows queries their exact tokens.
+            return False
         return n_new > MOST_FUSED and cheaper(module, n_new, self._layer.size())
 
 
