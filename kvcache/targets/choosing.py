@@ -15,7 +15,6 @@ from .tiling import THREADGROUP_BYTES, ceil_div
 from .uploads import Uploads, fields_of
 from .variants import MOST_SEGMENT, MOST_SELECTED, SCORE_SIMDGROUPS, SELECT_THREADS, ScoreVariant
 
-_MOST_COLUMNS = {True: 64, False: 32}  # by whether they are summed, which frees registers
 _LEAST_WIDTH = 1024
 _SHORT_QUERIES = 8
 
@@ -32,7 +31,9 @@ def variant(plan: Plan, choice: Choice, n_heads: int, n_queries: int) -> ScoreVa
     """None if one query's heads do not fit a threadgroup, or its list a round of the tournament."""
     made = ScoreVariant(plan.spec.format, plan.piece_tokens, n_heads, 1, choice.summed)
     column_bytes = ceil_div(plan.spec.format.record_bytes, 128) * 128
-    most = min(_MOST_COLUMNS[choice.summed], (THREADGROUP_BYTES - 512) // column_bytes // 8 * 8)
+    # A lane has registers for the products of 64 columns, and for four results.
+    most = min(4 * max(made.padded_heads, 8), 64) if choice.summed else 16
+    most = min(most, (THREADGROUP_BYTES - 512) // column_bytes // 8 * 8)
     if made.padded_heads > most or choice.k > MOST_SELECTED:
         return None
     # A call of a few tokens gets a tile or two, so that its lengths share few variants.

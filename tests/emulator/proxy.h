@@ -89,3 +89,4 @@ METAL_FUNC void simdgroup_multiply_accumulate(thread Matrix& d, Matrix a, Matrix
 #define simdgroup_index_in_threadgroup (thread_index_in_threadgroup / 32)
 #define threadgroup_position_in_grid \
   (uint3{__builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(), __builtin_amdgcn_workgroup_id_z()})
+#define thread_position_in_grid threadgroup_position_in_grid // Only tickets are stamped by it.
