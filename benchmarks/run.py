@@ -39,7 +39,15 @@ SUITES = [
     "disk_counts",
     "shapes",
 ]
-PARTS = {"families": 7, "prefill": 2, "attention": 2, "shapes": 4, "engine": 2, "sparse": 4, "recent": 3}
+PARTS = {
+    "families": 7,
+    "prefill": 2,
+    "attention": 2,
+    "shapes": 4,
+    "engine": 2,
+    "sparse": 4,
+    "recent": 3,
+}
 """Under --warm, so many processes divide the cases that a suite passes through harness.share()."""
 
 

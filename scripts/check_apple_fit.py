@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from emulator import proxy
+from emulator import proxy, sparse_variants
 from emulator.attention_variants import Variant
 
 from kvcache.spec.formats import Format
@@ -48,20 +48,38 @@ def classes(thorough: bool) -> list[Variant]:
     ]
 
 
+def sparse_sources(variants: list[Variant]) -> dict[str, str]:
+    """Attention to lists in each class of the others, and the scoring of an index."""
+    found = {
+        f"{variant}-lists": sparse_variants.chosen(variant.format, variant.heads, 4, variant.latent)
+        for variant in variants
+    }
+    for shape in itertools.product((128, 256), (4, 8, 16, 32, 64), (True, False), (1, 64)):
+        found["index {} x {}, summed {}, {} queries".format(*shape)] = sparse_variants.choosing(
+            *shape
+        )
+    return {name: sources[0] for name, sources in found.items() if sources}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--thorough", action="store_true", help="all dtypes, mixes and tunings")
+    parser.add_argument("--sparse", action="store_true", help="the kernels of sparse layers")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="only each N-th class")
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
-    variants, misfits = classes(args.thorough)[:: args.every], 0
-    sources = [variant.sources()[0] for variant in variants]
+    variants, misfits = classes(args.thorough), 0
+    if args.sparse:
+        named = list(sparse_sources(variants).items())[:: args.every]
+    else:
+        named = [(str(variant), variant.sources()[0]) for variant in variants[:: args.every]]
     with ThreadPoolExecutor(args.jobs) as threads:
+        sources = [source for _, source in named]
         costs = tqdm(threads.map(proxy.cost_of, sources), total=len(sources), disable=None)
-        for variant, cost in zip(variants, costs, strict=True):
+        for (name, _), cost in zip(named, costs, strict=True):
             misfits += not cost.fits
-            tqdm.write(f"{'ok  ' if cost.fits else 'FAIL'} {variant!s:70} {cost}")
-    print(f"{len(variants) - misfits} of {len(variants)} variants fit.")
+            tqdm.write(f"{'ok  ' if cost.fits else 'FAIL'} {name:70} {cost}")
+    print(f"{len(named) - misfits} of {len(named)} variants fit.")
     sys.exit(bool(misfits))
 
 

@@ -112,6 +112,25 @@ FAULTS = {
     "a gather takes a new token from storage": Fault(
         "gather.metal", "if (token >= start)", "if (token > start)", SLIDING
     ),
+    "an ignored entry is weighed": Fault("sweep.h", "own.x) < IGNORED", "own.x) >= 0u", None),
+    "a list reaches past its query": Fault(
+        "history.h",
+        "listed <= uint(history.position)",
+        "listed <= uint(history.position + 1)",
+        None,
+    ),
+    "negative products count in a score": Fault(
+        "score.metal", "i % 2], 0.0f), weight", "i % 2], -99.0f), weight", None
+    ),
+    "a later round forgets the numbers": Fault(
+        "select.metal", "ROUND] == 0 ?", "ROUND] >= 0 ?", None
+    ),
+    "a position that the row lacks is taken": Fault(
+        "gather.metal", "position >= start", "position > start", None
+    ),
+    "the merge drops the recent tokens": Fault(
+        "merge.metal", "kv::add_splits(partial, recent...;", "", None
+    ),
     "a transfer copies only the first strip": Fault("transfer.metal", "run[0] + strip", "run[0]"),
 }
 

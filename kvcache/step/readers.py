@@ -5,6 +5,7 @@ and its blank() is zeros in the shape of the result, for a dry run.
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -118,6 +119,9 @@ class AttendChosen(NamedTuple):
 
 
 Request = Take | Choose | AttendChosen
+watcher: ContextVar[Callable[[Target, Request, Plan], None] | None]
+watcher = ContextVar("watcher", default=None)
+"""Is shown every request that is planned."""
 
 
 def _in_parts(

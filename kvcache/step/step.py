@@ -12,7 +12,7 @@ from ..spec.arguments import index, integer, one_each
 from ..spec.lengths import LayerLengths, SequenceLengths
 from ..storage.store import Store
 from ..targets.base import Reader
-from . import sparse
+from . import readers, sparse
 from .call import SHORT_TOKENS, Call, is_heavy
 from .readers import Request
 from .recent import RecentCall, Regions
@@ -207,6 +207,8 @@ class Step:
         if key not in self._readers:
             plan = self._store.plan(key[0], self.offsets, self.lengths)
             self._readers[key] = request.reader(self._store.target, self._regions[layer], plan)
+            if (watch := readers.watcher.get()) is not None:
+                watch(self._store.target, request, plan)
         return self._readers[key]
 
     def _pace(self, out: mx.array) -> None:

@@ -6,11 +6,12 @@ from time import perf_counter
 import mlx.core as mx
 
 from .. import targets
+from ..targets.base import Target
 from ..targets.kernels import KernelTarget
 from ..targets.plan import Plan
 from ..targets.selftest import LayerCase
 from ..targets.variants import Variant
-from . import crossover
+from . import crossover, readers
 from .call import Call, watcher
 
 MOST_TOKENS = 64
@@ -37,11 +38,16 @@ def warm(forward: Callable[[], object]) -> str:
         if target.automatic and (shape := crossover.Shape.of(call.signature)).races:
             crossovers.add(crossover.length(target, shape, plan.piece_tokens))
 
-    token = watcher.set(prepare_for)
+    def prepare_to_read(target: Target, request: readers.Request, plan: Plan) -> None:
+        for variant in filter(None, _sparse_variants(target, request, plan)):
+            passed[variant] = targets.admits(target, variant, compiled=True)
+
+    tokens = watcher.set(prepare_for), readers.watcher.set(prepare_to_read)
     try:
         mx.eval(forward())
     finally:
-        watcher.reset(token)
+        watcher.reset(tokens[0])
+        readers.watcher.reset(tokens[1])
     return _summary(list(passed.values()), min(crossovers, default=None), perf_counter() - start)
 
 
@@ -58,6 +64,15 @@ def _variants(target: KernelTarget, call: Call, piece_tokens: int) -> Iterator[V
         else:
             ring = call.ring.spec.format, call.ring.write_plan.piece_tokens
             yield target.recent_variant(storage, ring, *how)
+
+
+def _sparse_variants(target: Target, own: readers.Request, plan: Plan) -> Iterator[Variant | None]:
+    for n_tokens in range(1, MOST_TOKENS + 1):
+        if isinstance(own, readers.Choose):
+            yield target.choosing_variant(plan, own.choice, own.n_heads, n_tokens)
+        elif isinstance(own, readers.AttendChosen) and not own.recent:
+            how = own.listing, own.scoring, own.n_heads, n_tokens, own.sinks
+            yield target.chosen_variant(plan, *how)
 
 
 def _summary(passed: list[bool], least_gathered: int | None, seconds: float) -> str:

@@ -1,5 +1,7 @@
 """attach(recent=n), on each way that a model reaches its keys."""
 
+from itertools import pairwise
+
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
@@ -12,7 +14,7 @@ BITS = {"key_bits": 4, "value_bits": 4}
 
 def logits(model, *cuts):
     caches, edges = make_prompt_cache(model), [0, *cuts, TOKENS.shape[1]]
-    parts = [model(TOKENS[:, a:b], cache=caches) for a, b in zip(edges, edges[1:], strict=False)]
+    parts = [model(TOKENS[:, a:b], cache=caches) for a, b in pairwise(edges)]
     return mx.concatenate(parts, axis=1)
 
 

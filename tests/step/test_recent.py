@@ -3,6 +3,7 @@
 import mlx.core as mx
 import numpy as np
 import pytest
+from interrupts import interrupt_everywhere
 from support import new_cache
 
 import kvcache
@@ -207,3 +208,27 @@ def test_quantizing_keeps_the_newest_tokens(kind):
     cache.trim([10, 1])
     data.feed(cache, [3, 3])
     assert "recent" not in cache.quantized(4, 4, 0).options
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_an_interrupt_leaves_the_cache_right_or_refusing(paged):
+    data = Sequences()
+
+    def set_up():
+        cache = new_cache(paged, **data.options, target="ops")
+        cache.append(0, *data.inputs([0], 75)[1:])
+        return cache
+
+    def check(cache):
+        if cache.mid_step:
+            cache.trim(0)
+        data.feed(cache, [1])
+
+    interrupt_everywhere(set_up, lambda c: c.attend(0, *data.inputs([75], 3)), check, sample=25)
+
+
+def test_a_pool_so_small_that_the_ring_goes_round(target):
+    data = Sequences()
+    cache = new_cache(True, **data.options, max_bytes=50_000)
+    for n in 100, 1, 120, 8, 20:
+        data.feed(cache, [n])

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 import pytest
+from interrupts import interrupt_everywhere
 from support import new_cache
 
 import kvcache
 from kvcache import KVCache, Pool, StepError
 from kvcache.step import readers
+from kvcache.step.warm import warm
 
 DIM, INDEX_DIM, LONGEST = 16, 32, 120
 
@@ -347,3 +349,28 @@ def test_bad_calls_change_nothing():
     for options, text in ({"index_dim": 7}, "even"), ({"index_dim": 8, "window": 4}, "global"):
         with pytest.raises(ValueError, match=text):
             new_cache(**options)
+
+
+def test_after_warming_short_calls_compile_nothing(emulated, monkeypatch):
+    data, admitted = Sequences(FAMILIES["groups"]), []
+    monkeypatch.setattr(kvcache.targets, "admits", lambda _, v, **__: admitted.append(v) or True)
+    warm(lambda: data.forward(new_cache(True, **data.options), data.inputs([0], 1)))
+    warmed, cache = set(admitted), new_cache(True, **data.options)
+    for n in 3, 9:
+        data.feed(cache, [n])
+    assert set(admitted) == warmed
+
+
+def test_an_interrupt_leaves_the_cache_right_or_refusing():
+    data = Sequences(FAMILIES["groups"])
+
+    def set_up():
+        data.forward(cache := new_cache(True, **data.options, target="ops"), data.inputs([0], 18))
+        return cache
+
+    def check(cache):
+        if cache.mid_step:
+            cache.trim(0)
+        data.feed(cache, [2])
+
+    interrupt_everywhere(set_up, lambda c: data.forward(c, data.inputs([18], 3)), check, sample=25)

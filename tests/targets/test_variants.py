@@ -141,7 +141,7 @@ def launched(automatic, monkeypatch):
 
     monkeypatch.setattr(variants, "build_kernel", build)
     monkeypatch.setattr(selftest, "expect", lambda *args, **options: None)
-    monkeypatch.setattr(selftest, "_expect_near", lambda *args, **options: None)
+    monkeypatch.setattr(selftest, "expect_near", lambda *args, **options: None)
     return found
 
 
@@ -151,6 +151,7 @@ def launched(automatic, monkeypatch):
         ("llama", {}, None),
         ("llama", {"key_bits": 8, "value_bits": 4}, {"max_bytes": "4MB"}),
         ("qwen3_5", {}, {"max_bytes": "4MB"}),
+        ("llama", {"key_bits": 4, "value_bits": 4, "recent": 8}, None),
         ("gpt_oss", {}, {"max_bytes": "4MB"}),
         ("gemma2", {}, None),
         ("gemma4_text", {}, None),
