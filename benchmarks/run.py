@@ -35,6 +35,7 @@ SUITES = [
     "server",
     "engine",
     "drafts_modelled",
+    "streams",
     "disk",
     "disk_counts",
     "shapes",

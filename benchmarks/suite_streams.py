@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import mlx.core as mx
-from result import Result
+from harness import ON_GPU, Result, repeats, sized
 
 sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 
@@ -30,8 +29,8 @@ from local_server import PATHS, server_thread
 from kvcache.engine import events, relay
 from kvcache.server import exchange, responder
 
-STREAMS, REPLY, ROUNDS = 16, 200, 5
-LAYERS = 32 if mx.default_device() == mx.gpu else 2  # A CPU needs as long for 2 as a real step.
+STREAMS, REPLY, ROUNDS = 16, sized(200, 8), repeats(3)
+LAYERS = 32 if ON_GPU else 2  # A CPU needs as long for 2 as a real step.
 _CLIENT = """
 import http.client, json, sys
 from concurrent.futures import ThreadPoolExecutor
@@ -99,13 +98,14 @@ class Clocks:
         return self._loop + sum(self._reading)
 
 
-def directly(engine: Any, requests: list[Any]) -> float:
-    ended, start = threading.Semaphore(0), time.perf_counter()
+def directly(engine: Any, requests: list[Any]) -> tuple[float, float]:
+    """The seconds, and the processor time."""
+    ended, start, busy = threading.Semaphore(0), time.perf_counter(), time.process_time()
     for request in requests:
         engine.submit(request, lambda event: isinstance(event, events.Finished) and ended.release())
     for _ in requests:
         ended.acquire()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, time.process_time() - busy
 
 
 def run() -> Iterator[Result]:
@@ -131,14 +131,12 @@ def run() -> Iterator[Result]:
         asked = [bodies(list(PATHS)[i % len(PATHS)])[i] for i in range(STREAMS)]
         over_http(asked)
         server.engine.submit, requests = submit, [heard.request for heard in puppeteer.heard]
-        rounds = [(directly(server.engine, requests), *over_http(asked)) for _ in range(ROUNDS)]
-    alone, served, own = (1e3 * statistics.median(s) / REPLY for s in zip(*rounds, strict=True))
+        rounds = [(*directly(server.engine, requests), *over_http(asked)) for _ in range(ROUNDS)]
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    alone, busy, served, own = (1e3 * seconds / REPLY for seconds in medians)
     details = {"rounds": rounds, "prompt tokens": len(requests[0].tokens)}
     name, meaning = f"A step of {STREAMS} streams over HTTP", "of the engine's speed alone"
     yield Result(name, served, alone, "ms", 1 / 1.05, meaning, details)
-    yield Result(f"{name}, the server's threads", own, alone, "ms", 20, "less than the step")
-
-
-if __name__ == "__main__":
-    for row in run():
-        print(f"{row.name}: {row.ours:.2f} ms; the engine alone: {row.peer:.2f}", row.details)
+    # On a busy machine the step's time would flatter, and with several cores its processor time.
+    meaning = "less than the engine's"
+    yield Result(f"{name}, the server's processor time", own, min(alone, busy), "ms", 20, meaning)
