@@ -5,16 +5,20 @@ what it silently drops, and which reasoning it keeps.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from local_server import save_tiny_model
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from kvcache.engine import drafts, sequence
 
 Call = tuple[str, dict[str, Any]]
 
@@ -294,6 +298,21 @@ class Forced:
 
     def rollback(self, n_tokens: int) -> None:
         self.at -= n_tokens
+
+
+@contextlib.contextmanager
+def scripts_as_drafts() -> Iterator[None]:
+    """A forced reply is its own draft, so it takes a pass for many tokens and not for each."""
+    usual = sequence.Sequence.draft
+
+    def draft(row: sequence.Sequence, most: int) -> drafts.Draft:
+        if not isinstance(forced := row.request.constraint, Forced) or row.finished:
+            return usual(row, most)
+        tokens = forced.tokens[row.n_generated :][: min(most, row.n_left - 1)]
+        return drafts.Draft(tokens, [1.0] * len(tokens))
+
+    with mock.patch.object(sequence.Sequence, "draft", draft):
+        yield
 
 
 class Heard(NamedTuple):

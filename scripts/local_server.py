@@ -205,6 +205,15 @@ def server_thread(*flags: Any) -> Iterator[Server]:
         thread.join(60)
 
 
+def pause(server: Server) -> None:
+    """As a user who reads the reply: until all has been computed ahead."""
+    deadline = time.monotonic() + 300
+    while not (server.lookahead.rested and server.engine.rested.is_set()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("The server does not come to rest.")
+        time.sleep(0.01)
+
+
 @contextlib.contextmanager
 def server_process(*flags: Any, **popen: Any) -> Iterator[tuple[Client, subprocess.Popen]]:
     """`python -m kvcache serve`, once it is healthy. It never looks for a model online."""

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import psutil
-from chat_models import Call, Puppeteer, Speech
+from chat_models import Call, Puppeteer, Speech, scripts_as_drafts
 from local_server import HOST, server_thread
 from sessions import Session, Step, for_family, perfect, save_replaying_model
 
@@ -204,7 +204,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model = save_replaying_model(Path(folder), family, args.templates)
             flags = ["--model", model, "--generation-config", "--api-key", KEY]
-            with server_thread(*flags, "--capacity", CONTEXT) as server:
+            flags += ["--capacity", CONTEXT, "--no-compute-ahead"]  # or counts would follow timing
+            with server_thread(*flags) as server, scripts_as_drafts():
                 puppeteer = AgentPuppeteer(server.engine, model, family)
                 for name in args.agents:
                     session, computed = run(name, args.bin, server.port, puppeteer, family)

@@ -50,6 +50,8 @@ class Need(NamedTuple):
     """The tokens after the longest start that an earlier prompt and its reply have too."""
     branches: bool
     """Whether that start ends inside an earlier sequence, where no prompt has branched off yet."""
+    n_said: int
+    """The tokens from the start of the user's new message on, or 0 if there is none."""
 
 
 def perfect(session: Session, model: Path, family: str) -> list[Need]:
@@ -66,7 +68,10 @@ def perfect(session: Session, model: Path, family: str) -> list[Need]:
         )
         prompt, reply = tokenizer.encode(text, add_special_tokens=False), for_family(reply, family)
         n_old, at_end = max((n := _n_common(prompt, s), n == len(s)) for s in stored)
-        needs.append(Need(len(prompt), len(prompt) - n_old, not at_end and n_old not in branched))
+        new_text = text[text.rindex(said[0].strip()) :] if said else ""
+        n_said = len(tokenizer.encode(new_text, add_special_tokens=False))
+        branches = not at_end and n_old not in branched
+        needs.append(Need(len(prompt), len(prompt) - n_old, branches, n_said))
         branched.add(n_old)
         answer = tokenizer.encode(FAMILIES[family].say(reply, text), add_special_tokens=False)
         stored.append(np.array(prompt + answer))

@@ -88,7 +88,9 @@ def passes(client):
 
 
 @contextlib.contextmanager
-def served(model, *flags):
+def served(model, *flags, ahead=False):
+    """Computing ahead is off, since what is reused would follow how quick a test is."""
+    flags += () if ahead else ("--no-compute-ahead",)
     offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with offline, server_thread("--model", model, *flags) as started:
         yield Served(started)

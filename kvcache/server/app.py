@@ -104,7 +104,8 @@ class App:
                 full = f"The server has {MOST_REQUESTS} requests, its limit. Try again later."
                 outcome = await responder.refuse(Refusal(full, 429))
             else:
-                outcome = await responder.respond(counts=path in COUNTS)
+                with self._backend.lookahead.giving_way():
+                    outcome = await responder.respond(counts=path in COUNTS)
         finally:
             self._n_requests -= 1
         if path in REPLIES:

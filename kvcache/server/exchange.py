@@ -1,6 +1,7 @@
 """One query on its way through the engine, and the line that the log has of it."""
 
 import asyncio
+import dataclasses
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,10 +14,11 @@ from ..engine.engine import Engine, Generation
 from ..engine.relay import Channel, Relay
 from ..engine.request import Request
 from .catalog import Catalog
-from .parts import Admitted, Part, Usage
+from .parts import Admitted, Part, ReasoningDelta, TextDelta, ToolCall, Usage
 from .prompts import Prompt
-from .query import Query
+from .query import ChatMessage, Query, call_of
 from .replies import Decoder
+from .translator import Translator
 
 T = TypeVar("T")
 
@@ -36,13 +38,51 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await asyncio.wrap_future(future)
 
 
+@dataclasses.dataclass(eq=False)
+class Answered:
+    """A chat whose reply has ended."""
+
+    translator: Translator
+    query: Query
+    prompt: Prompt
+    request: Request
+    parts: list[Part]
+
+    def follows(self, other: "Answered") -> bool:
+        """Whether it has gone on from the other's prompt."""
+        ours, theirs, start = self.request, other.request, other.prompt.messages
+        same_place = (ours.model, ours.namespace) == (theirs.model, theirs.namespace)
+        return same_place and self.prompt.messages[: len(start)] == start
+
+    def guess(self) -> Request:
+        """With the tokens that the next prompt will start with. Raises Refusal."""
+        start = self.translator.next_start(self.query, self._sent_back())
+        return dataclasses.replace(
+            self.request, tokens=start.tokens, images=start.images, system_end=start.system_end
+        )
+
+    def _sent_back(self) -> ChatMessage:
+        """The reply as history. A client that has never sent reasoning back will not now."""
+        text, reasoning = (
+            "".join(part.text for part in self.parts if isinstance(part, kind))
+            for kind in (TextDelta, ReasoningDelta)
+        )
+        calls = [call_of(p.id, p.name, p.arguments) for p in self.parts if isinstance(p, ToolCall)]
+        earlier = [message for message in self.prompt.messages if message["role"] == "assistant"]
+        echoes = not earlier or any("reasoning" in message for message in earlier)
+        reply = {"role": "assistant", "content": self.query.reply_start + text}
+        return reply | {"reasoning": reasoning * echoes, "tool_calls": calls}
+
+
 class Exchange:
     def __init__(self, query: Query, name: str, catalog: Catalog, engine: Engine) -> None:
         self._query, self._name, self._catalog, self._engine = query, name, catalog, engine
         self._prompts: list[Prompt] = []
         self._decoders: list[Decoder] = []
         """For each prompt, `n` of them."""
+        self._requests: list[Request] = []
         self._generations: list[Generation] = []
+        self._parts: list[Part] = []
         self._started: dict[int, events.Started] = {}
         self.progress = 0, 0
         """The prompt's tokens that have been fed, and all of them."""
@@ -71,9 +111,9 @@ class Exchange:
 
     async def parts(self, relay: Relay, arrived: float) -> AsyncIterator[list[Part]]:
         """Raises Refusal or EngineError. close() must follow."""
-        requests, channel = await in_thread(self._prepare), Channel(relay)
+        self._requests, channel = await in_thread(self._prepare), Channel(relay)
         self.progress = 0, self.usage().n_prompt
-        for i, request in enumerate(requests):
+        for i, request in enumerate(self._requests):
             self._generations.append(self._engine.submit(request, partial(channel.put, i), arrived))
         running = dict(enumerate(self._decoders))
         while running:
@@ -90,6 +130,7 @@ class Exchange:
                     del running[choice]
                     self._generations[choice // self._query.n].cancel(choice % self._query.n)
             if parts:
+                self._parts += parts
                 yield parts
             if error is not None and running:
                 raise error
@@ -112,6 +153,13 @@ class Exchange:
         if not all(decoder.ended for decoder in self._decoders):
             for generation in self._generations:
                 generation.cancel()
+
+    def answered(self) -> Answered | None:
+        """Once parts() has ended. Of several choices, nobody knows which will be kept."""
+        if self._query.n > 1 or not self._prompts[0].messages:
+            return None
+        prompt, request = self._prompts[0], self._requests[0]
+        return Answered(self._translator, self._query, prompt, request, self._parts)
 
     def usage(self) -> Usage:
         return Usage(

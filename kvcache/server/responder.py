@@ -21,6 +21,7 @@ from . import bodies
 from .catalog import Catalog
 from .errors import Refusal, refusal_for
 from .exchange import Exchange, in_thread
+from .lookahead import Lookahead
 from .protocols.base import Json, Translation
 
 HEADERS_SECONDS = 0.5
@@ -43,6 +44,7 @@ class Backend:
     engine: Engine
     catalog: Catalog
     relay: Relay
+    lookahead: Lookahead
     fingerprint: str
 
 
@@ -68,6 +70,8 @@ class Responder:
             await _first_of(self._reply(translation, exchange), self._watch(), *pulse)
             self._log(logging.INFO, f"ended by {exchange.reasons()}")
             await self._finish(translation, exchange)
+            if answered := exchange.answered():
+                self._backend.lookahead.add(answered)
             return "answered"
         except (ClientDisconnect, TimeoutError):
             self._log(logging.INFO, "the client went away")

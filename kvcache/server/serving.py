@@ -23,6 +23,7 @@ from .bodies import DEFAULT_MODEL
 from .catalog import Catalog
 from .config import ServerConfig
 from .errors import Refusal
+from .lookahead import Lookahead
 from .responder import SILENCE_SECONDS, Backend
 
 log = logging.getLogger("kvcache")
@@ -42,6 +43,7 @@ class Server:
     def __init__(self, settings: Settings, config: ServerConfig) -> None:
         self._config, self.engine = config, Engine(settings)
         self._catalog = Catalog(config, self.engine)
+        self.lookahead = Lookahead(self.engine)
         self.healthy = False
         self._listener = _listen(config.host, config.port) if ranks.first() else None
         self.port: int | None = None
@@ -91,7 +93,7 @@ class Server:
         http, fingerprint = uvicorn.Server(options), system_fingerprint()
 
         async def serve() -> None:
-            backend = Backend(self.engine, self._catalog, Relay(), fingerprint)
+            backend = Backend(self.engine, self._catalog, Relay(), self.lookahead, fingerprint)
             options.app = App(self._config, backend, lambda: self.healthy).asgi
             await http.serve([listener])
 

@@ -12,8 +12,9 @@ from .config import ServerConfig
 from .constraints import Grammar, token_table
 from .errors import Refusal
 from .grammars import Lark, reply_grammar
+from .habits import n_common
 from .prompts import Prompt, Prompter
-from .query import Query
+from .query import ChatMessage, Query
 from .replies import Decoder
 from .syntax import Syntax
 
@@ -57,6 +58,23 @@ class Translator:
         can_forbid = self._call_token is not None or self._syntax.is_harmony
         hides_tools = query.tool_use.mode == "none" and not can_forbid
         return self.prompter.prompts(query, capacity, hides_tools)
+
+    def next_start(self, query: Query, reply: ChatMessage) -> Prompt:
+        """What all prompts start with that go on from this reply, with its results or with a user.
+
+        That is what two of them have in common, short of a token that could merge with their text.
+        """
+        results = [{"role": "tool", "tool_call_id": call["id"]} for call in reply["tool_calls"]]
+
+        def going_on_with(text: str) -> Prompt:
+            later = [message | {"content": text} for message in results or [{"role": "user"}]]
+            messages = [*query.messages, reply, *later]
+            longer = dataclasses.replace(query, messages=messages, fetches_images=False)
+            return self.prompts(longer, None)[0]
+
+        one, other = map(going_on_with, "AZ")
+        n_tokens = max(n_common(one.tokens, other.tokens) - 1, 0)
+        return dataclasses.replace(one, tokens=one.tokens[:n_tokens])
 
     def request(self, query: Query, prompt: Prompt, key: ModelKey, name: str) -> Request:
         body, config, penalties = query.body, self._config, _given(query, Penalties)

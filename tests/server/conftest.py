@@ -6,6 +6,11 @@ from unittest import mock
 
 import pytest
 
+# One layer of each kind, since a step's time goes by its layers. A token has 1,024 bytes in llama.
+_SHALLOW = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
+_QUICKER = dict.fromkeys(["llama", "gemma3_text", "qwen3_5"], _SHALLOW)
+_QUICKER["lfm2"] = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
@@ -14,6 +19,7 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def folder(name="llama", seed=0, **changes):
+        changes = _QUICKER.get(name, {}) | changes
         return save_tiny_model(tmp_path_factory.mktemp(name), name, seed, **changes)
 
     return folder
@@ -35,11 +41,14 @@ def chatty(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(chatty):
-    """A server for each family that is asked for, whose `puppeteer` can script its replies."""
-    from chat_models import Puppeteer
+    """A server for each family that is asked for, whose `puppeteer` can script its replies.
+
+    Those come many tokens at a time, unless the request has a seed.
+    """
+    from chat_models import Puppeteer, scripts_as_drafts
     from serving import served
 
-    with contextlib.ExitStack() as stack:
+    with scripts_as_drafts(), contextlib.ExitStack() as stack:
 
         @functools.cache
         def start(family):
@@ -91,6 +100,21 @@ def quick_collections():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_probe_for_each_model():
+    """Whether a model batches is found once in a server. Here it is found once for all servers."""
+    from kvcache.engine import models
+
+    probe, found = models._batches, {}
+
+    def remembered(driver):
+        kind = driver.shape(), driver.late_bits
+        return found[kind] if kind in found else found.setdefault(kind, probe(driver))
+
+    with mock.patch.object(models, "_batches", remembered):
+        yield
 
 
 @pytest.fixture(autouse=True)

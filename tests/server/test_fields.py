@@ -51,7 +51,7 @@ def test_stop_strings_hold_however_the_tokens_fall(saying, said, stop, wanted, s
 
 def test_a_stop_string_inside_a_token_ends_the_work_too(saying):
     client = saying("hermes", "It ends.\n\n" + "é" * 1400)
-    reply = client.send_chat(USER, stop="\n\n")
+    reply = client.send_chat(USER, stop="\n\n", seed=0)
     n_said = len(client.puppeteer.tokenizer.encode("It ends.\n\n").ids)
     assert reply["usage"]["completion_tokens"] == n_said
     with passes(client) as shapes:

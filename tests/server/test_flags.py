@@ -73,7 +73,7 @@ def test_a_missing_private_name_says_which_version_to_install(saved, capsys, mon
 
 
 def test_kv_bits_quantizes_the_model_and_its_draft_and_keeps_batching(saved):
-    folder = saved(head_dim=32)
+    folder = saved()
     with served(folder, "--kv-bits", 8) as client:
         long = client.start(tokens(5), ENDLESS)
         client.when({"requests running": 1})
@@ -85,7 +85,7 @@ def test_kv_bits_quantizes_the_model_and_its_draft_and_keeps_batching(saved):
 
 
 def test_quantized_kv_start_keeps_the_first_tokens_exact(saved, check):
-    folder, prompt = saved(head_dim=32), tokens(10)
+    folder, prompt = saved(), tokens(10)
     with served(folder, "--kv-bits", 4, "--quantized-kv-start", 20) as client:
         check(folder, prompt, client.ask(prompt, 10, logprobs=True), 10)
         late = client.ask(prompt, 30, logprobs=True)

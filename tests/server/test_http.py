@@ -104,7 +104,7 @@ def test_a_stream_has_headers_and_bytes_whatever_it_waits_for(
 ):
     client = saying("qwen", "Z</think><tool_call>\n<function=f>\n<parameter=a>\n" + "é" * 1400)
     with client.held():
-        connection = client.start_chat(protocol, "Go.", 2800, stream=True)
+        connection = client.start_chat(protocol, "Go.", 2800, stream=True, seed=0)
         read_past(response := connection.getresponse(), KEEPALIVE[protocol], 3)
         slow_to_read.release()
         until(lambda: client.heard)

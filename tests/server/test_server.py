@@ -131,7 +131,7 @@ def test_a_request_reuses_the_prompt_of_one_that_is_still_decoding(saved, check)
 @pytest.mark.parametrize("more", [{}, {"seed": 5}], ids=["batched", "seeded"])
 @pytest.mark.parametrize("flags", [[], ["--kv-bits", 8]], ids=["plain", "8 bits"])
 def test_a_hybrid_keeps_the_bounds_on_what_is_recomputed(saved, check, more, flags):
-    folder = saved("qwen3_5", head_dim=32, num_hidden_layers=4)
+    folder = saved("qwen3_5")
     grid = 32 if more else 0  # With a seed, up to a chunk more is computed.
     with served(folder, *flags, "--prefill-step-size", grid or 2048) as client:
 
