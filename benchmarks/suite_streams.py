@@ -114,6 +114,7 @@ def run() -> Iterator[Result]:
         shape = narrow | {"architecture": "llama", "num_hidden_layers": LAYERS}
         model, clocks = save_chat_model(Path(folder), "qwen", None, 4000, **shape), Clocks(stack)
         flags = ["--model", model, "--window", 16, "--prefill-step-size", 256]
+        flags += ["--no-drafts", "--no-compute-ahead"]  # Both sides do the same work.
         server = stack.enter_context(server_thread(*flags, "--prompt-concurrency", STREAMS))
         submit = server.engine.submit
         puppeteer = Puppeteer(server.engine, model, "qwen")

@@ -234,7 +234,12 @@ _OFTEN = (  # Fewer tokens make quicker tests.
     'It ends.\n\n<function=put>\n<parameter=path>\n</parameter>\n{"name": "text", "arguments": '
     "to=functions json\ncommentary\nanalysis\nassistant\nthought\ncall"
 )
-_SMALL = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+_SMALL = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
 
 
 @cache

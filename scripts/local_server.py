@@ -30,12 +30,20 @@ ROOT = Path(__file__).parent.parent
 HOST = "127.0.0.1"
 PATHS = {"chat": "/v1/chat/completions", "messages": "/v1/messages", "responses": "/v1/responses"}
 TEMPLATE = "{% for m in messages %}w1 {{ m.content }} {% endfor %}w1"
+# One layer of each kind, since a step's time goes by its layers. A token has 1,024 bytes in llama.
+_SHALLOW = {
+    **{
+        name: {"num_hidden_layers": 2, "head_dim": 32}
+        for name in ("llama", "gemma3_text", "qwen3_5")
+    },
+    "lfm2": {"num_hidden_layers": 2, "num_attention_heads": 2},
+}
 
 
 def save_tiny_model(folder: Path, name: str = "gemma3_text", seed: int = 0, **changes: Any) -> Path:
     """Its words are w0 to w95, and it never stops by itself."""
     folder.mkdir(exist_ok=True)
-    changes = {"max_position_embeddings": 100_000} | changes
+    changes = {"max_position_embeddings": 100_000} | _SHALLOW.get(name, {}) | changes
     if kinds := tiny_models.config(name, **changes).get("layer_types"):
         changes["layer_types"] = kinds[: changes.get("num_hidden_layers")]
     weights = dict(tree_flatten(tiny_models.build(name, seed, **changes).parameters()))

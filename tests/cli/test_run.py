@@ -61,7 +61,7 @@ def test_generate_prints_what_mlx_lm_does_and_the_report_apart(run, stock, model
     flags = "--model", model, "--prompt", WORDS, "--temp", "1", "--seed", "3", *QUIET
     result = run("generate", *flags, "--max-bytes", "1MB", "--rollback", "5")
     assert result.out == stock("generate", *flags) and len(result.out.split()) == 8
-    assert "kvcache: 4 layers" in result.err
+    assert "kvcache: 2 layers" in result.err
     assert [(cache["pooled"], cache["rollback"]) for cache in result.used] == [(True, 5)]
     assert importlib.import_module("mlx_lm.generate").load is utils.load
 

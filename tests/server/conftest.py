@@ -6,11 +6,6 @@ from unittest import mock
 
 import pytest
 
-# One layer of each kind, since a step's time goes by its layers. A token has 1,024 bytes in llama.
-_SHALLOW = {"num_hidden_layers": 2, "num_key_value_heads": 2, "head_dim": 32}
-_QUICKER = dict.fromkeys(["llama", "gemma3_text", "qwen3_5"], _SHALLOW)
-_QUICKER["lfm2"] = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
@@ -19,7 +14,6 @@ def saved(tmp_path_factory):
 
     @functools.cache
     def folder(name="llama", seed=0, **changes):
-        changes = _QUICKER.get(name, {}) | changes
         return save_tiny_model(tmp_path_factory.mktemp(name), name, seed, **changes)
 
     return folder
@@ -110,7 +104,7 @@ def one_probe_for_each_model():
     probe, found = models._batches, {}
 
     def remembered(driver):
-        kind = driver.shape(), driver.late_bits
+        kind = driver.shape()
         return found[kind] if kind in found else found.setdefault(kind, probe(driver))
 
     with mock.patch.object(models, "_batches", remembered):

@@ -24,7 +24,7 @@ ENDLESS = 90_000
 
 
 def test_with_no_flags_a_pool_grows_on_demand_and_one_line_says_so(saved, caplog):
-    with served(saved()) as client:
+    with served(saved(num_hidden_layers=4, head_dim=16)) as client:
         small = client.pool_bytes()
         client.ask(tokens(2100), 1)
         assert small < client.pool_bytes() < 8 * 2**20 < client.at_rest()["budget_bytes"]

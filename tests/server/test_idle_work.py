@@ -8,7 +8,7 @@ from test_engine import Listened, running
 
 from kvcache import KVCacheError
 from kvcache.engine import ahead, scheduler
-from kvcache.engine.request import ModelKey, Request
+from kvcache.engine.request import ModelKey, Penalties, Request
 from kvcache.engine.sequence import Sequence
 from kvcache.llm import LLM
 
@@ -26,7 +26,8 @@ def n_ahead(engine):
 
 def turn(engine, key, prompt, guess):
     """Returns the tokens reused, and those then computed ahead."""
-    request, before = Request(key, prompt, max_tokens=2), n_ahead(engine)
+    in_no_guess = Penalties({95: 100.0})
+    request, before = Request(key, prompt, max_tokens=2, penalties=in_no_guess), n_ahead(engine)
     n_reused = Listened(engine, request).to_the_end().events[0].n_reused
     engine.compute_ahead(dataclasses.replace(request, tokens=guess), request)
     return n_reused, n_ahead(engine) - before

@@ -65,7 +65,9 @@ def going_on(reply):
     return [message, {"role": "tool", "content": "Ok."} if "tool_calls" in message else USER[0]]
 
 
-def test_nothing_is_rendered_beside_a_request_and_only_a_conversations_latest_after(saying, guesses):
+def test_nothing_is_rendered_beside_a_request_and_only_a_conversations_latest_after(
+    saying, guesses
+):
     client, history = saying("qwen", CALL, CALL, DONE, DONE), list(USER)
     slow = socket.create_connection((HOST, client.port))
     slow.sendall(b"POST /v1/messages HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n\r\n{")

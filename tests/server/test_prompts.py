@@ -100,7 +100,7 @@ def test_prompts_with_images_are_reused_by_the_images_contents(seeing):
         # As after an eviction, what is found may end inside an image.
         store = client.models.loaded.drivers[0]
         find = store.open
-        with mock.patch.object(store, "open", lambda key, salt: find(key[:71], salt)):
+        with mock.patch.object(store, "open", lambda key, *more: find(key[:71], *more)):
             assert reused(client, text, 1, [3], 2, [6]) == 70
         broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         assert client.chat([{"role": "user", "content": [broken]}]).status == 400
