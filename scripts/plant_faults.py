@@ -89,8 +89,6 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
         (ROOT / "build").mkdir(exist_ok=True)
         Path(folder, "build").symlink_to(ROOT / "build")  # Shares the compiled kernels.
         text = (ROOT / name).read_text()
-        if text.count(right) != 1:
-            sys.exit(f"{name} has {text.count(right)} copies of {right!r}. Update this script.")
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{tests}.py"]
         environment = os.environ | {"PYTHONPATH": folder}
         run = partial(subprocess.run, command, cwd=folder, env=environment, capture_output=True)
@@ -105,7 +103,15 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
     return caught
 
 
+def is_stale(name: str, right: str, wrong: str, tests: str) -> bool:
+    path = ROOT / "kvcache" / name
+    found = path.exists() and path.read_text().count(right) == 1
+    return not (found and (ROOT / f"tests/{tests}.py").exists())
+
+
 if __name__ == "__main__":
+    if stale := [fault for fault in FAULTS if is_stale(*fault)]:
+        sys.exit(f"The text is not there just once, or the test is gone: {stale}")
     picked = [f for f in FAULTS if any(word in f[0] + f[3] for word in sys.argv[1:] or [""])]
     results = [is_caught(*fault) for fault in picked]
     print(f"{sum(results)} of {len(results)} caught")
