@@ -11,8 +11,7 @@ import kvcache.lm
 
 folder, rank = sys.argv[1:]
 os.environ |= {"MLX_HOSTFILE": f"{folder}/hosts.json", "MLX_RANK": rank}
-if rank == "0":  # Ranks compile the same functions at once, and MLX does not lock its files.
-    os.environ["TMPDIR"] = folder
+mx.disable_compile()  # Ranks would build the same functions at once, and MLX locks no files.
 group = mx.distributed.init(strict=True, backend="ring")
 model = tiny_models.build("mistral_sliding")
 assert kvcache.lm.attach(model).path == "fused"

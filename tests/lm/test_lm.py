@@ -219,6 +219,7 @@ def run_batch(model, prompts, lengths, **options):
     return list(tokens.values())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}, {"key_bits": 8, "value_bits": 4}])
 def test_rows_joining_and_leaving_a_batch_equal_their_solo_runs(target, build, options):
     model = build(attached=True, **options)

@@ -13,6 +13,7 @@ from kvcache import KVCache
 from kvcache.lm import PromptCache, attach, detach
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"max_bytes": "1MB"}])
 def test_prompt_reuse_never_misaligns(target, build, options):
     model, plain, stored = build(attached=True, **options), build(), PromptCache()

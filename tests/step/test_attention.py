@@ -41,6 +41,7 @@ def test_every_head_size_and_call_length(target, dims, heads, dtype):
     assert_holds(pair.cache, pair.reference)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("window", "keep"), [(None, 0), (1, 0), (2, 1), (5, 0), (40, 20)])
 def test_ragged_rows_in_many_splits(make, many_splits, window, keep):
     pair = Pair(make, n_rows=3, window=window, keep=keep, rollback=0)
@@ -50,6 +51,7 @@ def test_ragged_rows_in_many_splits(make, many_splits, window, keep):
     assert_holds(pair.cache, pair.reference)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("window", "keep"), [(None, 0), (1, 0), (6, 2), (40, 20)])
 def test_long_calls_on_the_fused_kernel(make, long_calls_fused, window, keep):
     pair = Pair(make, n_rows=2, window=window, keep=keep, rollback=20)
@@ -93,6 +95,7 @@ def test_more_splits_than_the_merge_loads_at_once(kernels, many_splits):
     pair.check(1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("window", [None, 12])
 @pytest.mark.parametrize("softcap", [None, 1.5])
 @pytest.mark.parametrize("with_sinks", [False, True])
@@ -150,6 +153,7 @@ def test_attending_without_keys_reads_the_newest_positions(make, window):
             pair.attend(30, [30, 1], append=False)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize(("n_old", "n_new"), [(300, 1), (1500, 1), (200, 3)])
 def test_error_is_within_one_and_a_half_times_stock_attentions(kernels, dtype, n_old, n_new):
@@ -174,6 +178,7 @@ def test_large_logits_stay_finite(target, many_splits, sign):
         pair.check(n, tokens=[sign * 300 * np.abs(queries), 300 * np.abs(keys), values])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("n", [1, 6, 30])
 def test_nan_in_trimmed_evicted_padded_or_foreign_slots_stays_there(make, bits, n):
@@ -191,6 +196,7 @@ def test_nan_in_trimmed_evicted_padded_or_foreign_slots_stays_there(make, bits, 
     assert mx.isnan(out[1, :, 0]).all() and not out[:, :, n].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bits", [None, 8])
 @pytest.mark.parametrize("n", [8, 40])
 @pytest.mark.parametrize(
@@ -220,6 +226,7 @@ def test_equal_inputs_give_equal_bits(make, many_splits):
     assert_same_bits(outputs[0], outputs[2])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bits", [None, 4])
 @settings(max_examples=20)
 @given(
@@ -261,6 +268,7 @@ def test_inputs_may_have_any_strides(target):
     assert error(cache.attend(0, queries, keys, values, sinks=sinks)[0], wanted) < TOLERANCE[F32]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keep", [0, 3, 18])
 @pytest.mark.parametrize("bits", [None, 8])
 def test_prefill_on_a_pool_too_small_to_store_it(target, keep, bits):

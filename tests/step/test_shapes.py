@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from attention_pair import Pair, error
 from support import BF16, F16, F32, assert_holds, new_cache, to_mlx
+from sweeps import one_in
 
 from kvcache import targets
 
@@ -27,7 +28,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", one_in(3, list(CASES)))
 def test_a_real_shape_is_fused_and_right(kernels, monkeypatch, name):
     options, n = CASES[name]
     options = dict(options)
@@ -67,6 +68,7 @@ def test_scores_that_rise_along_the_row(kernels):
     assert error(*pair.attend(17, tokens=tokens)) < 0.005
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["deepseek, 4 bits", "qwen3.6, 8 bits", "llama 3, a chunk"])
 @pytest.mark.parametrize("spread", [1, 4])
 def test_error_is_within_one_and_a_half_times_stock_attentions(kernels, name, spread):

@@ -134,7 +134,7 @@ def test_after_an_interrupt_a_step_is_whole_or_can_be_dropped(paged):
         assert end in (15, 17) and held(feed(cache, [end], 2), 1) == [*range(end - 3, end + 1)]
 
     own = step_module.__file__, planner.__file__, store.__file__, lengths_module.__file__
-    assert interrupt_everywhere(set_up, action, check, within=own) > 100
+    assert interrupt_everywhere(set_up, action, check, within=own, sample=4) > 100
 
 
 def test_the_version_is_the_installed_one():

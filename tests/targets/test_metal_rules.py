@@ -9,6 +9,7 @@ from emulator import metal_rules
 from emulator.attention_variants import Variant
 from emulator.compiler import compile_kernel
 from emulator.generated import recording
+from sweeps import one_in
 
 from kvcache.spec.formats import Format
 from kvcache.spec.layout import LayerSpec
@@ -65,7 +66,7 @@ def launch_layer_kernels(target, record_format):
 
 @pytest.mark.parametrize(
     "record_format",
-    FORMATS,
+    one_in(4, FORMATS),
     ids=lambda f: "-".join(str(x) for x in (f.dtype, f.key_dim, f.key_bits, f.value_bits)),
 )
 def test_layer_kernels(generated, record_format):

@@ -42,6 +42,7 @@ def stepped(cache, forward, n_tokens=3):
     return out
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("forward", [with_sinks, capture], ids=["plain", "captured"])
 def test_calls_that_need_a_wrong_variant_gather(automatic, paged, forward):
