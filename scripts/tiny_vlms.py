@@ -152,12 +152,15 @@ def config(name: str, **changes: Any) -> dict[str, Any]:
     return copy.deepcopy(text | _TOP | own | parts)
 
 
-def build(name: str, seed: int = 0, **changes: Any) -> Any:
-    settings = config(name, **changes)
+def of_config(settings: dict[str, Any]) -> Any:
     module = importlib.import_module(f"mlx_vlm.models.{settings['model_type']}")
     parsed = module.ModelConfig.from_dict(settings)
+    return module.Model(update_module_configs(parsed, module, settings, ["text", "vision"]))
+
+
+def build(name: str, seed: int = 0, **changes: Any) -> Any:
     mx.random.seed(seed)
-    model = module.Model(update_module_configs(parsed, module, settings, ["text", "vision"]))
+    model = of_config(config(name, **changes))
 
     # Weights that start at zero, such as gates, would hide the code that uses them.
     def shaken(weight: mx.array) -> mx.array:
