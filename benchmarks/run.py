@@ -34,6 +34,7 @@ SUITES = [
     "first_use",
     "server",
     "engine",
+    "images",
     "drafts_modelled",
     "streams",
     "disk",

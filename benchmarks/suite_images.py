@@ -62,7 +62,9 @@ def models() -> tuple[Any, Any]:
     text, whole = qwen3_vl.Model(qwen3_vl.ModelArgs.from_dict(config)), tiny_vlms.of_config(config)
 
     def drawn(like: mx.array) -> mx.array:
-        return mx.random.normal(like.shape, sized(mx.bfloat16, mx.float32)) * 0.02 + (like.ndim == 1)
+        return mx.random.normal(like.shape, sized(mx.bfloat16, mx.float32)) * 0.02 + (
+            like.ndim == 1
+        )
 
     for model in text, whole:
         model.update(tree_map(drawn, model.parameters()))
@@ -145,6 +147,10 @@ def measure(engine: Engine, key: ModelKey) -> Result:
     ours, peer = (statistics.median(row[side][0] for row in rows[1:]) * 1e3 for side in (0, 1))
     (_, n_reused, n_tokens), (_, n_cold, _) = rows[-1]
     assert not n_cold
-    details = {"prompt tokens": n_tokens, "reused": n_reused, "bytes of a file": len(urls[0]) * 3 // 4}
+    details = {
+        "prompt tokens": n_tokens,
+        "reused": n_reused,
+        "bytes of a file": len(urls[0]) * 3 // 4,
+    }
     name = "First token of a tenth turn with ten screenshots"
     return Result(name, ours, peer, "ms", 5, "sooner than with nothing stored", details)

@@ -136,8 +136,11 @@ class Models:
         else:
             model = loading.load_weights(key.model, key.adapter, settings.trust_remote_code)
         draft = None if key.draft is None else loading.load_weights(key.draft)
+        tower = loading.Tower(key.model, settings.trust_remote_code, ranks.count())
         total, name = budget.spare(), (key.model, key.adapter)
         main = self._drive(model, name, settings.options, total)
+        if why := main.take_images(tower):
+            log.warning("The model takes no images. %s", why)
         drivers: dict[Hashable, Driver] = {name: main}
         if draft is not None:
             drivers["draft", key.draft] = self._drive_draft(draft, key, main.capacity, total)

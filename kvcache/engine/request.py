@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from ..model.images import Image, stand_in
+
 
 class ModelKey(NamedTuple):
     """Folders or repository ids."""
@@ -39,15 +41,6 @@ class Sampling:
     xtc_threshold: float = 0.1
     xtc_spared: Sequence[int] = ()
     """The tokens that XTC never removes."""
-
-
-class Image(NamedTuple):
-    start: int
-    stop: int
-    """Its patches are the tokens from `start` up to here."""
-    identity: int
-    """A negative number, by which the prompt is stored in the place of each patch."""
-    pixels: np.ndarray
 
 
 class Matcher(Protocol):
@@ -101,10 +94,10 @@ class Request:
 
     @cached_property
     def key(self) -> np.ndarray:
-        """What the prompt is stored under. Two images of one size have the same tokens."""
+        """To compare prompts by. Two images of one size have the same tokens."""
         key = self.ids.copy() if self.images else self.ids
         for image in self.images:
-            key[image.start : image.stop] = image.identity
+            key[image.start : image.stop] = stand_in(image.digest)
         return key
 
 

@@ -11,9 +11,10 @@ from operator import attrgetter
 
 from ..errors import CacheOverflowError
 from ..lm.driver import Driver
+from ..model.images import ImageError
 from ..spec.arguments import show_bytes
 from .batches import RunningBatch
-from .errors import EngineError, TooLongError
+from .errors import EngineError, RequestError, TooLongError
 from .events import Failed
 from .metrics import Metrics
 from .models import Loaded, Models
@@ -284,6 +285,9 @@ class Runner:
         try:
             yield
         except Exception as error:
+            if isinstance(error, ImageError):
+                traceback.clear_frames(error.__traceback__)
+                error = RequestError(str(error))
             if not isinstance(error, EngineError):
                 log.exception("A step failed.")
                 self.loaded.watch.saw(error)

@@ -319,7 +319,8 @@ class Scheduler:
     def _marks(self, sequence: Sequence, found: Lookup) -> dict[int, bool]:
         request, n_tokens = sequence.request, len(sequence.tokens)
         if sequence.drivers[0].pool is None:  # A copy cannot always be trimmed.
-            ends = dict.fromkeys(request.marks, False) | {request.system_end: True}
+            branches = sequence.images.branches if sequence.images else ()
+            ends = dict.fromkeys((*branches, *request.marks), False) | {request.system_end: True}
         else:  # A repeat starts at the last checkpoint, and would make no later cut.
             ends = (
                 {request.system_end: True} if request.system_end <= n_tokens - PROMPT_MARGIN else {}

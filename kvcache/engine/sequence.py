@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from ..lm.batch_caches import BatchCache
 from ..lm.driver import Driver
+from ..model.images import ImagePrompt
 from ..spec.recurrence import NEAR
 from . import ranks
 from .device import DeviceWatch
@@ -68,7 +69,7 @@ class Sequence:
         self.draft_rate = Rate(_DRAFT_MODEL_PRIOR)
         self.guessed: tuple[int, list[int]] = 0, []
         """The draft model's latest guesses, and the offset of the first."""
-        self._embeddings: tuple[int, mx.array] | None = None
+        self.images: ImagePrompt | None = None
 
     def begin(self, loaded: Loaded, seed: int, step_size: int) -> None:
         request, limits = self.request, loaded.limits
@@ -77,6 +78,8 @@ class Sequence:
             self.namespace = "seeded", self.grid, request.namespace
         elif request.n_draft and loaded.costs:
             self.drafter = ContextDrafter()
+        if request.images:
+            self.images = ImagePrompt(loaded.drivers[0], request.tokens, request.images, self.grid)
         self.sampler = Sampler(request, limits.vocabulary, seed)
         self.tokens = list(request.tokens)
         wanted = len(self.tokens) + (request.max_tokens or _UNLIMITED)
@@ -88,9 +91,9 @@ class Sequence:
     @property
     def key(self) -> list[int]:
         """What it is stored under."""
-        if not self.request.images:
+        if self.images is None:
             return self.tokens
-        return self.request.key.tolist() + self.tokens[len(self.request.tokens) :]
+        return self.images.key + self.tokens[len(self.request.tokens) :]
 
     @property
     def n_fed(self) -> int:
@@ -137,9 +140,11 @@ class Sequence:
 
     def reusable(self, n_tokens: int) -> int:
         """How many of its first `n_tokens` may come from the store, or go there."""
-        if not self.grid:
-            return n_tokens
-        return min(n_tokens, len(self.request.tokens) - 1) // self.grid * self.grid
+        if self.grid:
+            n_tokens = min(n_tokens, len(self.request.tokens) - 1)
+        if self.images is not None:
+            return self.images.hit_end(n_tokens)
+        return n_tokens // self.grid * self.grid if self.grid else n_tokens
 
     @property
     def sought(self) -> list[int]:
@@ -151,6 +156,8 @@ class Sequence:
         self.drivers, key = drivers, self.sought if reuses else self.key[:1]
         self.caches = [self._open(driver, key, guess) for driver in drivers]
         self.restoring = []
+        if self.images is not None:
+            drivers[0].resume(self.images, self.caches[0])
         return self._make_room()
 
     def _open(self, driver: Driver, key: list[int], guess: bool) -> BatchCache:
@@ -176,6 +183,10 @@ class Sequence:
 
     def next_stop(self, step_size: int) -> int:
         """Where the next pass of its prefill ends. After a pause, the reply is part of that."""
+        stop = self._stop_for_text(step_size)
+        return stop if self.images is None else self.images.chunk_end(self.n_fed, stop)
+
+    def _stop_for_text(self, step_size: int) -> int:
         start, last = self.n_fed, len(self.request.tokens if self.grid else self.tokens) - 1
         if start >= last:
             return start + 1
@@ -191,12 +202,13 @@ class Sequence:
         for driver, cache in zip(self.drivers[1:], drafts, strict=True):
             if chunk := self.tokens[cache.offsets[0] : stop]:
                 cache.forward(mx.minimum(mx.array([chunk]), driver.vocabulary - 1), n_logits=0)
-        if chunk := self.tokens[main.offsets[0] : stop]:
-            rows = self._image_rows(main.offsets[0], stop)
+        chunk = self.tokens[main.offsets[0] : stop]
+        if chunk and self.images is not None and self.images.has_image(main.offsets[0], stop):
+            self.drivers[0].feed(self.images, main, stop)
+        elif chunk:
             decodes = stop == end or (self.grid and stop >= len(self.request.tokens))
-            logits = main.forward(mx.array([chunk]), n_logits=int(decodes), embeddings=rows)
+            logits = main.forward(mx.array([chunk]), n_logits=int(decodes))
         if stop == end and logits is not None:
-            self._embeddings = None
             return logits[0]
         if stop - start > NEAR or end - stop > NEAR:
             mx.eval([cache.pending() for cache in self.caches])
@@ -215,22 +227,6 @@ class Sequence:
             tokens: Any = draw.tokens.tolist()
             choice.send(tokens, draw)
 
-    def _image_rows(self, start: int, stop: int) -> mx.array | None:
-        """The embeddings of these tokens, if there are patches among them."""
-        images, n_prompt = self.request.images, len(self.request.tokens)
-        if not any(image.start < stop and start < image.stop for image in images):
-            return None
-        if self._embeddings is None:
-            # Reuse may have ended inside an image, which can only be encoded whole.
-            needed, driver = [image for image in images if image.stop > start], self.drivers[0]
-            first, pixels = min(start, needed[0].start), [mx.array(x.pixels) for x in needed]
-            rows = driver.embed(mx.array(self.tokens[first:n_prompt]), pixels)
-            if reply := self.tokens[n_prompt:]:
-                rows = mx.concatenate([rows, driver.embed(mx.array(reply))])
-            self._embeddings = first, rows
-        first, rows = self._embeddings
-        return rows[None, start - first : stop - first]
-
     def keep(self, caches: list[BatchCache], row: int = 0, shared: bool = False) -> None:
         """Store what these hold of it."""
         for driver, cache in zip(self.drivers, caches, strict=True):
@@ -239,7 +235,7 @@ class Sequence:
         self.n_kept = min(cache.offsets[row] for cache in caches)
 
     def let_go(self) -> None:
-        self.drivers, self.caches, self.marks, self._embeddings = [], [], {}, None
+        self.drivers, self.caches, self.marks = [], [], {}
         self.guessed = 0, []
         for future in self.restoring:
             future.cancel()

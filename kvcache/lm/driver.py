@@ -1,6 +1,6 @@
 """A model as the engine drives it, and what is stored of its sequences."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any
 
@@ -8,13 +8,16 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import make_prompt_cache
 
+from ..model.images import ImagePrompt, Vision
 from ..model.weights import digest
 from ..pool import Lookup, Pool
-from . import private
+from . import hosts, private
 from .attachment import Attachment, attach, detach
 from .batch_caches import BatchCache, LateBits, ListCache, StepCache
+from .embedded import Embedded
 from .hooks import attachment_of
 from .layers import model_caches_in
+from .loading import Tower
 from .prompt_cache import PromptCache
 
 POOL_OPTIONS = {"max_bytes", "disk", "disk_bytes"}
@@ -48,13 +51,19 @@ class Driver:
         copies: Copies,
         late_bits: LateBits | None = None,
     ) -> None:
-        self.model, self._copies = model, copies
-        self.vocabulary: int = model(mx.array([[0]]), cache=make_prompt_cache(model)).shape[-1]
+        self.model, self._copies, self._no_images = model, copies, ""
+        self._embeds = hasattr(model, "embed_inputs")
+        text = hosts.language_model_of(model)
+        output = text(mx.array([[0]]), cache=make_prompt_cache(text))
+        self.vocabulary: int = getattr(output, "logits", output).shape[-1]
         pooled = pool_options is not None and self._attach_to_pool(options, pool_options)
         if not pooled:
             self._report = attach(model, **options)
         self._attachment: Attachment = attachment_of(model)
         self._attachment.watches = False  # Nobody else has this model.
+        if text is not model and not self._attachment.holds_all:
+            self.close()
+            raise ValueError(f"A model of mlx-vlm's cannot be served on caches of its own. {self}")
         self.pool: Pool | None = self._attachment.pool
         self.late_bits = None if pooled else late_bits
         self.stores_copies = not self._attachment.reuses
@@ -105,9 +114,25 @@ class Driver:
         """Why decoding passes run plainly, or "" if they are traces. The first call probes."""
         return self._attachment.captured()[1]
 
-    def embed(self, tokens: mx.array, images: Sequence[mx.array] = ()) -> mx.array:
-        """`[tokens, width]`, with the rows of each whole image in the place of its patches."""
-        return self.model.embed_inputs(tokens, **({"pixel_values": images} if images else {}))
+    def take_images(self, tower: Tower) -> str:
+        """Gives the reason if the model should take images and cannot."""
+        self._no_images = tower.join(self._attachment)
+        return self._no_images
+
+    def vision(self) -> Vision:
+        if self._no_images:
+            raise ValueError(f"The model takes no images. {self._no_images}")
+        return Embedded(self.model) if self._embeds else self._attachment.vision()
+
+    def resume(self, prompt: ImagePrompt, cache: Any) -> None:
+        """For what open() gave."""
+        if isinstance(cache, StepCache):
+            prompt.resume(own := cache.cache)
+            if self.pool is not None:
+                self.pool.end_prompt(own.owned(), own.prompts[0].end, branches=prompt.branches)
+
+    def feed(self, prompt: ImagePrompt, cache: Any, stop: int) -> None:
+        prompt.feed(self, cache if self._embeds else cache.cache, stop)
 
     def new_cache(self) -> BatchCache:
         """One empty row."""

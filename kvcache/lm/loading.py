@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import utils
 
+from ..model.runner import Runner
 from . import hosts, private
 
 INSTALL = 'For models that take images, install kvcache with its "vlm" extra.'
@@ -51,14 +52,40 @@ def load_weights(name: str, adapter: str | None = None, trust_remote_code: bool 
     return model
 
 
-def load_tower(name: str, trust_remote_code: bool = False) -> Any:
-    """What load_weights() leaves out of a model that takes images, or None. See vlm/lending.py."""
-    config = utils.load_config(folder := private.model_folder(name))
-    if not (needs_vlm(config) and lm_has_code(config) and "mlx_vlm" in hosts.installed()):
-        return None
-    from .vlm import loading
+class Tower:
+    """What load_weights() leaves out of a model that takes images. See vlm/lending.py.
 
-    return loading.load_tower(folder, trust_remote_code)
+    Text must be served whatever goes wrong with it, so failures become a reason.
+    """
+
+    def __init__(self, name: str, trust_remote_code: bool, n_ranks: int) -> None:
+        self._whole, self._why = None, ""
+        config = utils.load_config(folder := private.model_folder(name))
+        if not (needs_vlm(config) and lm_has_code(config)):
+            return
+        if n_ranks > 1:
+            self._why = "It runs on several ranks."
+        elif "mlx_vlm" not in hosts.installed():
+            self._why = INSTALL
+        else:
+            try:
+                from .vlm import loading
+
+                self._whole = loading.load_tower(folder, trust_remote_code)
+            except Exception as error:
+                self._why = f"mlx-vlm cannot load it: {error!s:.300}"
+
+    def join(self, runner: Runner) -> str:
+        """Let the runner of the model's text take images, or say why it cannot."""
+        whole, self._whole = self._whole, None
+        if whole is not None:
+            from .vlm.lending import lend
+
+            try:
+                lend(runner, whole)
+            except Exception as error:
+                return str(error)
+        return self._why
 
 
 def load_shard(name: str, pipeline: bool, trust_remote_code: bool) -> Any:

@@ -69,20 +69,30 @@ class Processor(ABC):
         return value
 
     def prompt(
-        self, text: str, urls: Sequence[str], encode: Callable[[str], list[int]]
+        self,
+        text: str,
+        urls: Sequence[str],
+        encode: Callable[[str], list[int]],
+        capacity: int | None = None,
     ) -> tuple[list[int], list[Image]]:
-        """`text` has a marker for each data URL. Raises ValueError."""
+        """`text` has a marker for each data URL. Raises ValueError, or OverflowError."""
         first, *rest = text.split(self.marker)
         if len(rest) != len(urls):
             raise ValueError(
                 f"The messages have {len(urls)} images, of which the model's chat template shows "
                 f"{len(rest)}. Put them in messages of the user."
             )
-        files = _within_limits(urls)
-        expansions = [self._expansion(file.size) for file in files]
+        files, expansions, counts = _within_limits(urls), [], []
+        for file in files:
+            expansions.append(self._expansion(file.size))
+            counts.append(expansions[-1].text.count(self.placeholder))
+            if capacity is not None and sum(counts) >= capacity:
+                raise OverflowError(
+                    f"Up to image {len(counts)} it has {sum(counts):,} tokens or more, which "
+                    f"leaves no room in a capacity of {capacity:,}."
+                )
         text = first + "".join(x.text + after for x, after in zip(expansions, rest, strict=True))
         tokens = [*chain.from_iterable(map(encode, text.split(_CUT)))]
-        counts = [expansion.text.count(self.placeholder) for expansion in expansions]
         places = np.flatnonzero(np.array(tokens) == encode(self.placeholder)[-1])
         if len(places) != sum(counts) or not all(counts):
             raise ValueError(

@@ -12,9 +12,15 @@ import mlx.core as mx
 from huggingface_hub import CacheNotFound, scan_cache_dir
 from mlx_lm import utils
 
-from . import private
+from . import hosts, loading, private
+from .processors import LmProcessor, Processor
 
 _MODEL_FILES = {"config.json", "model.safetensors.index.json", "tokenizer_config.json"}
+_TEXT_AS_A_PART = (
+    "{%- set changed = namespace(all=[]) %}{%- for m in messages %}{%- set changed.all = "
+    "changed.all + [dict(m, content=[{'type': 'text', 'text': m.content}]) if m.content is string "
+    "else m] %}{%- endfor %}{%- set messages = changed.all -%}"
+)
 
 
 class TextSource(NamedTuple):
@@ -50,9 +56,8 @@ class ModelText:
     tokenizer: Any
     """mlx-lm's TokenizerWrapper."""
     markers: Markers
-    processor: Any
-    """For a model that takes images. It has an `image_token`, and is called with the rendered
-    prompt and `images`. It gives that text with a token for each patch, and each one's pixels."""
+    processor: Processor | None
+    """For a model that takes images."""
     generation_config: dict[str, Any]
 
 
@@ -60,13 +65,36 @@ def load_text(source: TextSource) -> ModelText:
     folder = private.model_folder(source.model)
     config, generation = utils.load_config(folder), {}
     options: dict[str, Any] = {"trust_remote_code": source.trust_remote_code}
+    only_vlm = loading.needs_vlm(config) and not loading.lm_has_code(config)
     if source.chat_template:
         options["chat_template"] = source.chat_template
+    elif only_vlm and (file := folder / "chat_template.json").exists():  # as mlx-vlm does
+        options["chat_template"] = json.loads(file.read_bytes())["chat_template"]
     tokenizer = utils.load_tokenizer(folder, options, eos_token_ids=config.get("eos_token_id"))
     with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # as mlx-lm does
         generation = json.loads((folder / "generation_config.json").read_bytes())
-    processor = private.image_processor(config)
+    if only_vlm and tokenizer.has_chat_template and not _shows_a_string(tokenizer):
+        tokenizer.chat_template = _TEXT_AS_A_PART + tokenizer.chat_template
+    processor = _processor_of(source, config, tokenizer)
     return ModelText(source, tokenizer, _markers_of(tokenizer), processor, generation)
+
+
+def _shows_a_string(tokenizer: Any) -> bool:
+    """Some vision models' templates take only lists of parts, and pass over a plain text."""
+    return "W1" in tokenizer.apply_chat_template(
+        [{"role": "user", "content": "W1"}], tokenize=False
+    )
+
+
+def _processor_of(source: TextSource, config: dict[str, Any], tokenizer: Any) -> Processor | None:
+    if not loading.needs_vlm(config):
+        own = private.image_processor(config)
+        return own and LmProcessor(own)
+    if "mlx_vlm" not in hosts.installed():
+        return None
+    from .vlm.processor import VlmProcessor
+
+    return VlmProcessor(private.model_folder(source.model), tokenizer, source.trust_remote_code)
 
 
 def _markers_of(tokenizer: Any) -> Markers:

@@ -22,7 +22,7 @@ from .cache import ModelCache, Prompt
 from .fingerprint import Fingerprint, kinds_of, places_of_recurrent
 from .forward import Pass, checkpoint_of
 from .host import Host, leaves
-from .images import Image, ImagePrompt, Vision
+from .images import Vision
 from .overrides import replacement
 from .probe import Profile, probe
 from .recurrent import modules as recurrent_modules
@@ -333,13 +333,10 @@ class Runner:
         return self.host.logits(self.call_on_text(tokens, cache, **more))
 
     def vision(self) -> Vision:
-        """Raises ValueError, with the reason, if prompt() can take no images."""
+        """Raises ValueError, with the reason, if the model can take no images."""
         if self.guest is None:
             raise ValueError("This model takes no images.")
         return self.guest[1]
-
-    def prompt(self, tokens: Sequence[int], images: Sequence[Image] = ()) -> ImagePrompt:
-        return ImagePrompt(self, tokens, images)
 
     def forward(
         self,

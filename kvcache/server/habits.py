@@ -32,8 +32,8 @@ _ASKED, _REASONED = _said("user", "W2"), dict.fromkeys(REASONING_FIELDS, "W3")
 class Habits:
     """Each is tried when it is first asked for."""
 
-    def __init__(self, tokenizer: Any, image_token: str | None) -> None:
-        self._tokenizer, self._image_token = tokenizer, image_token
+    def __init__(self, tokenizer: Any, processor: Any) -> None:
+        self._tokenizer, self._processor = tokenizer, processor
 
     def _render(self, messages: list[ChatMessage], **options: Any) -> str:
         options = {"add_generation_prompt": True, "tokenize": False} | options
@@ -90,7 +90,7 @@ class Habits:
     @cached_property
     def images_in_results(self) -> bool:
         result = _result("W4", [text_part("W5"), image_part("")])
-        return self._shows(str(self._image_token), _ASKED, _calling("", "W4"), result)
+        return self._shows(self._processor.marker, _ASKED, _calling("", "W4"), result)
 
     @cached_property
     def keeps_reasoning_of_calls(self) -> bool:

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from ..engine.request import Image
 from ..lm.text import ModelText
+from ..model.images import Image
 from . import history, images
 from .errors import Refusal, too_long
 from .habits import EFFORTS, Habits, n_common
@@ -52,7 +53,7 @@ class Prompter:
     def __init__(self, text: ModelText, syntax: Syntax, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._processor = text.tokenizer, text.processor
         self._syntax, self._arguments = syntax, arguments
-        self._habits = Habits(text.tokenizer, text.processor and text.processor.image_token)
+        self._habits = Habits(text.tokenizer, text.processor)
         self._turns = Turns(text.tokenizer, syntax.ends)
 
     def prompts(self, query: Query, capacity: int | None, hides_tools: bool) -> list[Prompt]:
@@ -62,16 +63,16 @@ class Prompter:
             if query.prompts:
                 encode = self._tokenizer.encode
                 return [Prompt(encode(p) if isinstance(p, str) else p) for p in query.prompts]
-            return [self._chat(query, [] if hides_tools else query.tool_use.tools)]
+            return [self._chat(query, [] if hides_tools else query.tool_use.tools, capacity)]
         except Refusal:
             raise
         except Exception as error:  # Templates and tokenizers raise whatever they like.
             raise Refusal(f"The prompt cannot be read: {type(error).__name__}: {error}") from None
 
-    def _chat(self, query: Query, tools: list[dict[str, Any]]) -> Prompt:
+    def _chat(self, query: Query, tools: list[dict[str, Any]], capacity: int | None) -> Prompt:
         messages = history.plain(query.messages, query.separator)
-        if images.urls_in(messages) and self._processor is None:
-            raise Refusal("A message has an image, but the model takes only text.")
+        if images.urls_in(messages):
+            images.require(self._processor if self._tokenizer.has_chat_template else None)
         if tools and not self._habits.tools and query.tool_use.mode != "none":
             raise Refusal("`tools` cannot be used, since the model's chat template shows none.")
         if not self._tokenizer.has_chat_template:
@@ -80,21 +81,39 @@ class Prompter:
         messages, options = history.fitted(messages, self._habits), self._options(query, tools)
         tokenizer = self._turns.under(query.body.cache_salt)
         options["add_generation_prompt"] = True
-        if urls := images.urls_in(messages):
-            text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
-            tokens, found = images.with_images(
-                text, urls, tokenizer, self._processor, query.fetches_images
-            )
-            prompt = Prompt(tokens, images=found)
+        if images.urls_in(messages):
+            prompt = self._with_images(query, messages, options, capacity)
         else:
             prompt = Prompt(tokenizer.apply_chat_template(messages, **options))
-            if messages[-1]["role"] == "user":
-                self._mark(prompt, messages, tokenizer, options)
+        if messages[-1]["role"] == "user":
+            self._mark(prompt, messages, tokenizer, options)
         prompt.messages, prompt.may_think = messages, options.get("enable_thinking", True)
         prompt.state = self._syntax.state_after(self._tokenizer.decode(prompt.tokens[-_TAIL:]))
         if query.reply_start:
             self._begin_reply(prompt, query.reply_start)
         return prompt
+
+    def _with_images(
+        self,
+        query: Query,
+        messages: list[ChatMessage],
+        options: dict[str, Any],
+        capacity: int | None,
+    ) -> Prompt:
+        processor = images.require(self._processor)
+        encode = partial(self._turns.encode, query.body.cache_salt)
+        try:
+            urls = images.inline(
+                images.urls_in(messages), query.fetches_images and processor.fetches
+            )
+            messages, options = processor.escaped([messages, options])
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            tokens, found = processor.prompt(text, urls, encode, capacity)
+        except OverflowError as error:
+            raise too_long(str(error), "--capacity") from None
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        return Prompt(tokens, images=found)
 
     def _options(self, query: Query, tools: list[dict[str, Any]]) -> dict[str, Any]:
         """The template's arguments."""

@@ -50,7 +50,7 @@ class Turns:
             if ends := _clean_cuts(tokenizer, ends_of_turn):
                 self._cuts = re.compile(f"({'|'.join(map(re.escape, ends))})")
                 works = self._apply(None, _SAMPLE) == tokenizer.apply_chat_template(_SAMPLE)
-        self.works = works
+        self.works, self._cuts = works, self._cuts if works else None
 
     def under(self, salt: str | None) -> Any:
         """The tokenizer, for one tenant, who cannot tell from its speed what others have sent."""
@@ -60,9 +60,12 @@ class Turns:
 
     def _apply(self, salt: str | None, messages: Any, tokenize: bool = True, **options: Any) -> Any:
         text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        if not tokenize:
-            return text
-        assert self._cuts is not None
+        return self.encode(salt, text) if tokenize else text
+
+    def encode(self, salt: str | None, text: str) -> list[int]:
+        """A rendered prompt's tokens."""
+        if self._cuts is None:
+            return self._tokenizer.encode(text, add_special_tokens=False)
         first, *rest = self._cuts.split(text)
         tokens: list[int] = []
         for piece in (first, *map(str.__add__, rest[::2], rest[1::2])):
