@@ -31,7 +31,7 @@ import kvcache
 from kvcache import KVCache, Step
 
 _HIDDEN, _BUDGET = 64, sized(2 * K, 16)
-_ROWS, _LAYERS, _PEER_LAYERS = (16, 4, 2) if MODE == "real" else (2, 2, 1)
+_ROWS, _LAYERS = (16, 4) if MODE == "real" else (2, 2)
 _LONG, _STEPS = sized(128 * K, 256), sized(250, 32)  # The steps that are timed end below `_LONG`.
 _NEW, _HELD, _MOST_HELD = sized((2 * K, 32 * K, 256 * K), (24, 64, 128))
 _MOST_TEMPORARIES = 2e9
@@ -40,6 +40,11 @@ _MOST_TEMPORARIES = 2e9
 def _noise(*shape: int) -> mx.array:
     mx.eval(drawn := mx.random.normal(shape, mx.bfloat16))
     return drawn
+
+
+def _history(n_rows: int, *shape: int) -> mx.array:
+    """Every row is the same, since drawing them all would take several times their memory."""
+    return mx.broadcast_to(_noise(1, *shape), (n_rows, *shape))
 
 
 class _Family(ABC):
@@ -127,7 +132,7 @@ class _DeepSeek(_Family):
     def peer_cache(self, n_rows: int, n_held: int) -> Any:
         caches = stock.KVCache(), stock.KVCache()
         for cache, dims in zip(caches, [(self.options["head_dim"], 64), (128, 128)], strict=True):
-            mx.eval(cache.update_and_fetch(*(_noise(n_rows, 1, n_held, dim) for dim in dims)))
+            mx.eval(cache.update_and_fetch(*(_history(n_rows, 1, n_held, dim) for dim in dims)))
         return stock.CacheList(*caches)
 
     def peer_layer(self, cache: Any, x: mx.array) -> mx.array:
@@ -137,7 +142,7 @@ class _DeepSeek(_Family):
 
 class _Qwen(_Family):
     name, host, prefill_target = "qwen4_exp", "mlx-vlm", 1
-    peer_is_slow_on_cuda = True  # Its sparse prefill kernel is for Metal only.
+    peer_is_slow_on_cuda = True  # Its sparse prefill kernel, and skipping masked keys, need Metal.
 
     def __init__(self) -> None:
         from mlx_vlm.models.qwen4_exp import language
@@ -167,9 +172,9 @@ class _Qwen(_Family):
 
     def peer_cache(self, n_rows: int, n_held: int) -> Any:
         cache = self._cache()
-        mx.eval(cache.update_and_fetch(*(_noise(n_rows, 2, n_held, 256) for _ in range(2))))
+        mx.eval(cache.update_and_fetch(*(_history(n_rows, 2, n_held, 256) for _ in range(2))))
         positions = mx.broadcast_to(mx.arange(n_held), (n_rows, n_held))
-        mx.eval(cache.update_indexer(_noise(n_rows, n_held, 128), positions))
+        mx.eval(cache.update_indexer(_history(n_rows, n_held, 128), positions))
         return cache
 
     def peer_layer(self, cache: Any, x: mx.array) -> mx.array:
@@ -214,7 +219,9 @@ def _decoding(make: Callable[[], _Family]) -> Iterator[Result]:
     (ours,) = race([_decoder(family, _LAYERS)], _LAYERS, overlaps=[True])
     clean()
     yield against_floor(f"{name}, bandwidth", ours, _ROWS * live, 0.5)
-    caches = [family.peer_cache(_ROWS, _LONG - _STEPS) for _ in range(_PEER_LAYERS)]
+    # Dense attention on so many rows leaves no room for a second layer or step at a time.
+    slow = family.peer_is_slow_on_cuda
+    caches = [family.peer_cache(_ROWS, _LONG - _STEPS) for _ in range(1 if slow else 2)]
     x = _noise(_ROWS, 1, _HIDDEN)
 
     def peer_step() -> mx.array:
@@ -223,8 +230,8 @@ def _decoding(make: Callable[[], _Family]) -> Iterator[Result]:
             out = family.peer_layer(cache, out)
         return out
 
-    (peer,) = race([peer_step], _PEER_LAYERS, rounds=3, n=4)
-    yield compare(name, ours, peer, 1, meaning=f"faster than {family.host}")
+    (peer,) = race([peer_step], len(caches), [False] if slow else [True, False], rounds=3, n=4)
+    yield compare(name, ours, peer, 1, meaning=f"faster than {family.host}", cuda_only=slow)
 
 
 def _chunk(family: _Family, n_held: int) -> Callable[[], None]:

@@ -22,6 +22,7 @@ from .options import count, size
 HELP = "size a model's cache from its config.json"
 
 _BITS = {"8, 8 bits": (8, 8), "8, 4 bits": (8, 4), "4, 4 bits": (4, 4)}
+_RECENT = 64
 
 
 def model_shape(config: Mapping[str, Any]) -> ModelShape:
@@ -124,6 +125,17 @@ def _kept_notes(shape: ModelShape, context: int) -> list[str]:
     ]
 
 
+def _recent_notes(formats: Mapping[str, _Format]) -> list[str]:
+    layouts = [each.layout for name, each in formats.items() if name in _BITS and each.layout]
+    if not layouts:
+        return []
+    ring = Layout(**layouts[0].options(), recent=_RECENT).nbytes(1) - layouts[0].nbytes(1)
+    return [
+        f"With 4 bits, add --recent {_RECENT}: for {show_bytes(ring)} more in each row, it removes "
+        "most of their error."
+    ]
+
+
 def _as_flag(n_bytes: int) -> str:
     """Rounded up by a hundredth at most, as --max-bytes takes it."""
     unit, name = next(u for u in ((10**9, "GB"), (10**6, "MB"), (1, "")) if n_bytes >= u[0])
@@ -144,6 +156,7 @@ def plan(
     formats, missing = _formats(shape)
     notes = [f"The model's own context length is {shape.context:,}."] if shape.context else []
     notes += [*_kept_notes(shape, context or shape.context or 1), *shape.notes, *missing]
+    notes += _recent_notes(formats)
 
     columns: dict[str, list[str]] = {}
     if context is not None:

@@ -53,15 +53,16 @@ def _finely_split(target: KernelTarget) -> KernelTarget:
 
 def check_taking(target: KernelTarget, variant: TakeVariant) -> None:
     layer = _Layer(target, *variant, heads=2, length=40)
-    positions = layer.rng.integers(-3, 44, (2, 2, 21))
-    seen = target.taking(layer.region, layer.plan, 21).run(
-        layer.region, mx.array(positions, mx.int32)
-    )
+    positions = np.broadcast_to(np.arange(-2, 42), (2, 2, 44)).copy()
+    positions = layer.rng.permuted(positions, axis=2)
+    # Without the queries' tokens, so that what lies past each row's end is not zeros already.
+    plan = replace(layer.plan, rows=[row._replace(count=0) for row in layer.plan.rows])
+    seen = target.taking(layer.region, plan, 44).run(layer.region, mx.array(positions, mx.int32))
     for row, sides in enumerate(layer.stored):
-        at = positions[row][..., None]
+        at, n_held = positions[row][..., None], plan.rows[row].start
         for got, side in zip(seen, sides, strict=False):
-            wanted = np.take_along_axis(side, at % side.shape[1], axis=1)
-            expect("a listed row", got[row], wanted * ((at >= 0) & (at < side.shape[1])))
+            wanted = np.take_along_axis(side, at % n_held, axis=1)
+            expect("a listed row", got[row], wanted * ((at >= 0) & (at < n_held)))
 
 
 def check_chosen(target: KernelTarget, variant: AttentionVariant) -> None:

@@ -19,6 +19,7 @@ from kvcache.cli.plan import cache_shape
 from kvcache.lm import PromptCache, attach, detach, sizing
 from kvcache.lm.layers import model_caches_in
 from kvcache.model.host import leaves
+from kvcache.spec.arguments import show_bytes
 from kvcache.spec.layout import Layout
 from kvcache.spec.model_config import context_length
 from kvcache.spec.model_shape import from_config
@@ -326,3 +327,9 @@ def test_sizes_in_millions_and_in_per_cent(plan, monkeypatch):
     for wrong in "101%", "0%", "5k%":
         with pytest.raises(ValueError, match="`max_bytes`"):
             Pool(**shape, max_bytes=wrong)
+
+
+def test_the_advice_on_recent_tokens_gives_their_size(plan):
+    sizes = (KVCache(**SHAPE, key_bits=8, value_bits=4, recent=n).nbytes for n in (64, None))
+    more = show_bytes(next(sizes) - next(sizes))
+    assert f"add --recent 64: for {more} more" in plan(LLAMA, "--context", "2k").text
