@@ -46,11 +46,13 @@ PARTS = {
     "prefill": 2,
     "attention": 2,
     "shapes": 4,
-    "engine": 2,
+    "engine": 3,
     "sparse": 4,
     "recent": 3,
 }
 """Under --warm, so many processes divide the cases that a suite passes through harness.share()."""
+SETTING_UP = {"engine"}
+"""These yield None once a case is set up, which under --warm takes the place of a small run."""
 
 
 def _warm_up(name: str) -> None:
@@ -71,7 +73,7 @@ def _warm_up(name: str) -> None:
 def _run_suite(name: str, folder: Path, warm: bool) -> None:
     """In the suite's own process. Each row is saved at once, so that a crash loses no other."""
     faulthandler.register(signal.SIGTERM, chain=True)  # A suite that is stopped says where it was.
-    if warm:
+    if warm and name not in SETTING_UP:
         _warm_up(name)
     import harness
     import mlx.core as mx
@@ -83,12 +85,14 @@ def _run_suite(name: str, folder: Path, warm: bool) -> None:
         "mlx-lm": version("mlx-lm"),
     }
     found: dict[str, Any] = {"about": about, "rows": []}
-    suite = importlib.import_module(f"suite_{name}")
+    rows = importlib.import_module(f"suite_{name}").run()
+    if warm and name in SETTING_UP:
+        next(rows)
     (folder / "ready").touch()
     if not sys.stdin.readline():  # Its turn has come, unless the runner has gone.
         return
     mx.set_memory_limit(harness.unclaimed_memory())
-    for row in suite.run():
+    for row in filter(None, rows):
         found["rows"].append(dataclasses.asdict(row))
         (folder / "rows.json").write_text(json.dumps(found))
         target = "" if row.target is None else f"target {row.target:.3g} {row.verdict}"

@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,14 +25,15 @@ from unittest.mock import patch
 import mlx.core as mx
 import numpy as np
 import recorded
-from harness import MODE, WARMING, K, Result, clean, in_turns, share, sized
+from harness import MODE, K, Result, clean, in_turns, share, sized
 from mlx.utils import tree_map
 from recorded import Turn
 from tokenizers import Tokenizer, models
 
-from kvcache.engine import events
+from kvcache.engine import events, timing
 from kvcache.engine.batches import RunningBatch
-from kvcache.engine.request import ModelKey, Request
+from kvcache.engine.costs import Costs
+from kvcache.engine.request import Request
 from kvcache.engine.sequence import Sequence
 from kvcache.lm.batch_caches import BatchCache
 
@@ -67,7 +69,10 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }
 STREAMS, CONTEXT = 4, sized(16 * K, 64)
-RECORDED, NOVEL = (600, 250) if MODE == "real" else (12, 6)  # tokens of each stream's replies
+RECORDED, NOVEL = (600, 120) if MODE == "real" else (12, 6)  # tokens of each stream's replies
+NO_DRAFTS = {"num_draft_tokens": 0}
+_COUNTS = "decode_passes_total", "accepted_tokens_total"
+_ANY_WIDTH = {"tokens": [1, 128], "passes": [1.1, 2]}
 Streams = list[list[Turn]]
 
 
@@ -83,16 +88,23 @@ def random_model(config: dict[str, Any]) -> Any:
     return model.eval()
 
 
+def time_passes(server: Any) -> None:
+    """As the server does when it loads a model, but only now that the device is quiet."""
+    loaded = server.engine.models.loaded
+    loaded.costs = Costs(**timing.measure(loaded.drivers[0], batches=True))
+
+
 @contextlib.contextmanager
-def served(config: dict[str, Any], *flags: Any) -> Iterator[tuple[Any, ModelKey]]:
+def served(config: dict[str, Any], *flags: Any) -> Iterator[Any]:
     """The folder holds only a tokenizer that matters, with a word for each token."""
     loading = patch("kvcache.lm.loading.load_weights", lambda *_: random_model(config))
-    with tempfile.TemporaryDirectory() as name, loading:
+    untimed = patch.object(timing, "costs_of", lambda *_: Costs(**_ANY_WIDTH))
+    with tempfile.TemporaryDirectory() as name, loading, untimed:
         folder = save_tiny_model(Path(name, "model"), "llama")
         words = {f"w{i}": i for i in range(config["vocab_size"])} | {"<end>": config["vocab_size"]}
         Tokenizer(models.WordLevel(words, "<end>")).save(str(folder / "tokenizer.json"))
         with server_thread("--model", folder, *flags) as server:
-            yield server, server.engine.models.limits.model
+            yield server
             for pool in server.engine.models.budget.pools():
                 pool.clear()  # Or it would all be written.
     clean()
@@ -182,24 +194,28 @@ def decode(client: Client, streams: Streams, at_once: int, most: int, **more: An
     return 1e3 * (time.perf_counter() - start) / n_tokens
 
 
-def drafts(name: str, server: Any, kind: str, streams: Streams, target: float) -> Iterator[Result]:
-    """Each side runs once, after a short round that stores the prompts and makes the traces."""
-    client, off = Client(server.port), {"num_draft_tokens": 0}
+def rehearse(client: Client, streams: Streams) -> None:
+    """Store the prompts, and make the traces of both sides."""
     with scripted(streams):
-        decode(client, streams, 1, 8, **off)
+        decode(client, streams, 1, 8, **NO_DRAFTS)
+        decode(client, streams, STREAMS, 40, **NO_DRAFTS)
         for at_once in 1, STREAMS:
-            decode(client, streams, at_once, RECORDED if at_once > 1 else 40)
+            decode(client, streams, at_once, RECORDED // 4)
+
+
+def drafts(name: str, server: Any, kind: str, streams: Streams, target: float) -> Iterator[Result]:
+    """Each side runs once."""
+    client = Client(server.port)
+    for at_once in 1, STREAMS:
+        with scripted(streams):
             before = client.metrics()
-            ours = decode(client, streams, at_once, RECORDED)
-            counts = {
-                key: value - before[key] for key, value in client.metrics().items() if key in before
-            }
-            peer = decode(client, streams, at_once, RECORDED, **off)
-            details = {key: counts[f"{key}_total"] for key in ("decode_passes", "accepted_tokens")}
-            details["tokens"] = sum(len(turn.reply) for turn in itertools.chain(*streams))
-            details["costs"] = dataclasses.asdict(server.engine.models.loaded.costs)
-            row = f"Drafts, {name}, {kind}, {at_once} at a time"
-            yield Result(row, ours, peer, "ms", target, "faster than without drafts", details)
+            ours, after = decode(client, streams, at_once, RECORDED), client.metrics()
+            peer = decode(client, streams, at_once, RECORDED, **NO_DRAFTS)
+        details = {key: after[key] - before[key] for key in _COUNTS}
+        details["tokens"] = sum(len(turn.reply) for turn in itertools.chain(*streams))
+        details["costs"] = dataclasses.asdict(server.engine.models.loaded.costs)
+        row = f"Drafts, {name}, {kind}, {at_once} at a time"
+        yield Result(row, ours, peer, "ms", target, "faster than without drafts", details)
 
 
 def first_token_ms(client: Client, prompt: list[int], **more: Any) -> float:
@@ -208,12 +224,15 @@ def first_token_ms(client: Client, prompt: list[int], **more: Any) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def seeded(name: str, client: Client) -> Result:
-    prompt, salts = [n % 200 for n in range(sized(8 * K, 40))], map(str, itertools.count())
+def seeded(name: str, client: Client, rounds: int) -> Result:
+    prompt, salts = (
+        [n % 200 for n in range(sized(8 * K, 40))],
+        map(str, itertools.count(rounds * 100)),
+    )
     ours, peer = in_turns(
         lambda: first_token_ms(client, prompt, cache_salt=next(salts), seed=1),
         lambda: first_token_ms(client, prompt, cache_salt=next(salts)),
-        rounds=3,
+        rounds=rounds,
     )
     return Result(
         f"A first prefill of 8K with a seed, {name}",
@@ -225,9 +244,7 @@ def seeded(name: str, client: Client) -> Result:
     )
 
 
-def long_turn(name: str, client: Client) -> Result:
-    history = random.Random(0).choices(range(200), k=128 * K if MODE == "real" else 40)
-
+def long_turn(name: str, client: Client, history: list[int]) -> Result:
     def turn(**more: Any) -> float:
         history.extend(history[:20])
         return first_token_ms(client, history, **more | {"max_tokens": 2})
@@ -243,63 +260,92 @@ def long_turn(name: str, client: Client) -> Result:
     )
 
 
-def longest_gap(name: str, engine: Any, key: ModelKey) -> Result:
+def ask(server: Any, tokens: list[int], max_tokens: int) -> tuple[Any, "queue.SimpleQueue[Any]"]:
+    heard: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    request = Request(server.engine.models.limits.model, tokens, max_tokens=max_tokens, n_draft=0)
+    return server.engine.submit(
+        request, lambda event: heard.put((time.perf_counter(), event))
+    ), heard
+
+
+def until(kind: type, heard: Any) -> list[tuple[float, Any]]:
+    seen = [heard.get(timeout=300)]
+    while not isinstance(seen[-1][1], kind):
+        seen.append(heard.get(timeout=300))
+    return seen
+
+
+def longest_gap(name: str, server: Any, stored: list[int]) -> Result:
     """The waiting requests share the stream's prompt, and fit the pool only once it has ended."""
-    (pool,), chance = engine.models.budget.pools(), random.Random(1)
-    n_stored = sized(4 * K if WARMING else 32 * K, 200)
-    stored, start = (chance.choices(range(200), k=n) for n in (n_stored, n_stored // 8))
-
-    def ask(tokens: list[int], max_tokens: int) -> tuple[Any, "queue.SimpleQueue[Any]"]:
-        heard: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        request = Request(key, tokens, max_tokens=max_tokens, n_draft=0)
-        return engine.submit(request, lambda event: heard.put((time.perf_counter(), event))), heard
-
-    def until(kind: type, heard: Any) -> list[tuple[float, Any]]:
-        seen = [heard.get(timeout=300)]
-        while not isinstance(seen[-1][1], kind):
-            seen.append(heard.get(timeout=300))
-        return seen
-
-    pool.clear()
-    until(events.Finished, ask(stored, 1)[1])
-    engine.rested.wait()
-    pool.flush()
-    token_bytes = pool.stats()["cached_bytes"] // n_stored
-    pool.max_bytes = engine.models.budget.total = int(1.4 * n_stored * token_bytes)
-    until(events.Finished, ask([1] * int(1.3 * n_stored), 1)[1])  # The pool grows, and evicts.
-    pool.flush()
-    others = [[*start, *chance.choices(range(200), k=int(1.27 * n_stored))] for _ in range(32)]
-    stream, heard = ask(start, 10**5)
-    for _ in range(sized(30, 3)):
-        until(events.Generated, heard)
-    time.sleep(0.3)
-    began = time.perf_counter()
-    restored, waiting = ask(stored, 1)[1], [ask(tokens, 1)[0] for tokens in others]
+    chance = random.Random(1)
+    start = chance.choices(range(200), k=len(stored) // 8)
+    others = [[*start, *chance.choices(range(200), k=int(1.27 * len(stored)))] for _ in range(32)]
+    stream, heard = ask(server, start, 10**5)
+    alone = [until(events.Generated, heard)[-1][0] for _ in range(sized(40, 8))]
+    step = 1e3 * statistics.median(np.diff(alone))
+    waiting = [ask(server, own, 1)[0] for own in others]
+    arrived = time.perf_counter()
+    time.sleep(0.6)
+    began, restored = time.perf_counter(), ask(server, stored, 1)[1]
     (_, started), *_, (ended, _) = until(events.Finished, restored)
     time.sleep(0.5)
     for generation in (*waiting, stream):
         generation.cancel()
-    times = [at for at, _ in until(events.Finished, heard) if at < ended + 0.5]
+    times = [at for at, _ in until(events.Finished, heard) if arrived < at < ended + 0.5]
     gaps = np.diff(times) * 1e3
-    step = statistics.median(gaps[np.array(times[1:]) < began])
     details = {"from_disk": started.n_from_disk, "restore_s": ended - began, "step_ms": step}
     details["longest"] = np.sort(gaps)[-5:].round(1).tolist()
     row = f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}"
     return Result(row, max(gaps), 3 * step, "ms", 1, "within three of its steps", details)
 
 
-def run() -> Iterator[Result]:
-    for name, config in share([*MODELS.items()]):
-        with served(config, "--max-bytes", sized("24GB", "16MB")) as (server, _):
-            if streams := recorded_streams(config["vocab_size"]):
-                yield from drafts(name, server, "a recorded session", streams, 1.5)
-            yield from drafts(name, server, "no repeats", novel_streams(config["vocab_size"]), 0.97)
-            yield seeded(name, Client(server.port))
-            if config["model_type"] != "llama":
-                yield long_turn(name, Client(server.port))
-        if config["model_type"] == "llama":
-            with (
-                tempfile.TemporaryDirectory() as disk,
-                served(config, "--disk", disk) as (server, key),
-            ):
-                yield longest_gap(name, server.engine, key)
+def with_drafts(name: str, more: bool) -> Iterator[Result | None]:
+    config, history = MODELS[name], random.Random(0).choices(range(200), k=sized(128 * K, 40))
+    work = [("a recorded session", recorded_streams(config["vocab_size"]), 1.5)]
+    work += [("no repeats", novel_streams(config["vocab_size"]), 0.97)] * more
+    with served(config, "--max-bytes", sized("24GB", "16MB")) as server:
+        for _, streams, _ in filter(itemgetter(1), work):
+            rehearse(Client(server.port), streams)
+        if more:
+            long_turn(name, Client(server.port), history)
+        yield None
+        time_passes(server)
+        for kind, streams, target in filter(itemgetter(1), work):
+            yield from drafts(name, server, kind, streams, target)
+        if more:
+            yield long_turn(name, Client(server.port), history)
+
+
+def beside_others(name: str) -> Iterator[Result | None]:
+    """The pool has room for 1.4 times the prompt that is restored."""
+    config, stored = MODELS[name], random.Random(2).choices(range(200), k=sized(32 * K, 400))
+    width = config["hidden_size"] * _COMMON["num_key_value_heads"] // _COMMON["num_attention_heads"]
+    room = int(1.4 * len(stored) * config["num_hidden_layers"] * 2 * width * sized(2, 4))
+    streams = novel_streams(config["vocab_size"])
+    with (
+        tempfile.TemporaryDirectory() as disk,
+        served(config, "--disk", disk, "--max-bytes", room) as server,
+    ):
+        client, (pool,) = Client(server.port), server.engine.models.budget.pools()
+        until(events.Finished, ask(server, stored, 1)[1])
+        pool.clear(disk=False)
+        rehearse(client, streams)
+        seeded(name, client, rounds=1)
+        until(events.Finished, ask(server, stored[: len(stored) // 8][::-1], 40)[1])
+        pool.flush()
+        yield None
+        time_passes(server)
+        yield longest_gap(name, server, stored)
+        pool.clear()
+        pool.close()  # From here on there is no disk.
+        with scripted(streams):
+            decode(client, streams, 1, 2)
+        yield seeded(name, client, rounds=3)
+        yield from drafts(name, server, "no repeats", streams, 0.97)
+
+
+def run() -> Iterator[Result | None]:
+    dense, hybrid = MODELS
+    cases = [with_drafts(dense, more=False), with_drafts(hybrid, more=True), beside_others(dense)]
+    for case in share(cases):
+        yield from case

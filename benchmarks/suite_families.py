@@ -170,7 +170,7 @@ def _family(
     kvcache.lm.attach(model := build(model_type, n_layers, settings, weights))
     ways = {"engine": _engine_steps(driver, tokens).__next__, "attached": decoder(model, tokens)}
     decoders = *ways.values(), decoder(stock, tokens), decoder(stock, tokens, _SHORT)
-    *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=15)
+    *ours, peer, short = in_turns(*(partial(decoding_ms, each) for each in decoders), rounds=7)
     on_cuda = mx.cuda.is_available()  # Stock attention there is slow at several of these shapes.
     for way, own in zip(ways, ours, strict=True):
         details = {"family": name, "way": way, "layers": n_layers, "uncaptured": uncaptured}

@@ -76,6 +76,12 @@ FAULTS = [
     ),
     ("storage/eviction.py", "(block, Priority.LIKELY)", "(block, 7)", "storage/test_branches"),
     ("spec/recurrence.py", "max(2 * below", "max(9 * below", "storage/test_branches"),
+    ("engine/sequence.py", "(*self.marks, *checkpoints)", "self.marks", "server/test_same_reply"),
+    ("engine/sequence.py", '= "seeded", self.grid, request', "= request", "server/test_same_reply"),
+    ("engine/device.py", "mx.async_eval(tokens + tokens)", "pass", "server/test_same_reply"),
+    ("engine/batches.py", "drawn[n_right] == own[n_right]", "own", "server/test_drafts"),
+    ("engine/sampling.py", "shape=least.shape, ", "", "server/test_drafts"),
+    ("engine/scheduler.py", " and not runner.decoding", "", "server/test_neighbours"),
 ]
 _passing: set[str] = set()
 

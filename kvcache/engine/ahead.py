@@ -119,7 +119,7 @@ class Ahead:
     def _feed(self) -> None:
         assert self._running is not None
         guess, sequence = self._running
-        start, stop = sequence.n_fed, min(sequence.next_stop(CHUNK), len(guess.key))
+        start, stop = sequence.n_fed, min(ranks.least(sequence.next_stop(CHUNK)), len(guess.key))
         sequence.prefill(stop)
         self._metrics.ahead.inc(stop - start)
         if stop == len(guess.key):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from . import draft_model, ranks
-from .costs import MOST_TOKENS, WIDTHS, Pace
+from .costs import MOST_TOKENS, Pace
 from .drafts import Draft
 from .metrics import Metrics
 from .models import Loaded
@@ -77,7 +77,7 @@ class RunningBatch:
         if draft_cache:
             self.settle()
         width, drafts = 1, list[Draft]()
-        most = min(WIDTHS[-1], MOST_TOKENS // len(rows), room, cache.most_drafts + 1)
+        most = min(self._loaded.widest, MOST_TOKENS // len(rows), room, cache.most_drafts + 1)
         if self._pace and most > 1 and any(row.drafter for row in rows):
             width, drafts = self._pace.plan(self._draft, most, self.settle if self._ahead else None)
         if not any(row.finished for row in rows):

@@ -18,7 +18,7 @@ from ..spec.sizes import memory_size
 from ..step.warm import warm
 from . import ranks, timing
 from .budget import Budget
-from .costs import Costs
+from .costs import WIDTHS, Costs
 from .device import DeviceWatch
 from .errors import ModelNotFoundError, RequestError, TooLongError
 from .request import ModelKey, Request
@@ -77,6 +77,8 @@ class Loaded:
     """How many of those, from the first, can decode in batches."""
     costs: Costs | None
     """None if nothing is drafted."""
+    widest: int
+    """The most tokens in a row of a decoding pass that every rank could take back."""
     uses_draft_model: bool
     watch: DeviceWatch
 
@@ -153,6 +155,7 @@ class Models:
                 log.info("Decoding %s.", f"runs plainly, since {why}" if why else "is captured")
             n_batching = len([*takewhile(self._can_batch, drivers.values())])
             costs = timing.costs_of(main, n_batching > 0) if settings.drafts else None
+            widest = ranks.least(min(main.new_cache().most_drafts + 1, WIDTHS[-1]))
             uses_draft = draft is not None and self._drivers[-1].new_cache().most_drafts > 0
         if not n_batching:
             log.info("Requests take their steps in turn, since this model cannot batch them.")
@@ -162,7 +165,7 @@ class Models:
             log.warning("The draft model is not used, since its cache cannot take tokens back.")
         limits = Limits(key, main.vocabulary, main.capacity)
         watch = DeviceWatch([*budget.active.values()], self.copies)
-        return Loaded(limits, [*drivers.values()], n_batching, costs, uses_draft, watch)
+        return Loaded(limits, [*drivers.values()], n_batching, costs, widest, uses_draft, watch)
 
     def _can_batch(self, driver: Driver) -> bool:
         """A draft model's rows must also take back different numbers of tokens."""

@@ -13,6 +13,7 @@ from ..errors import CacheOverflowError
 from ..lm.driver import Driver
 from ..model.images import ImageError
 from ..spec.arguments import show_bytes
+from . import ranks
 from .batches import RunningBatch
 from .errors import EngineError, RequestError, TooLongError
 from .events import Failed
@@ -83,7 +84,7 @@ class Runner:
     def _feed(self, sequence: Sequence, size: int) -> int:
         n_fed, logits = 0, None
         while logits is None:
-            main, stop = sequence.caches[0], sequence.next_stop(size)
+            main, stop = sequence.caches[0], ranks.least(sequence.next_stop(size))
             work = max(stop - sequence.n_fed, min(_LEAST_PASS, size // 8))
             if n_fed and n_fed + work > size:
                 break

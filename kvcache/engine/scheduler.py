@@ -230,8 +230,13 @@ class Scheduler:
         return found[0]._replace(
             n_reused=ranks.least(found[0].n_reused),
             fits=ranks.everywhere(all(each.fits for each in found)),
-            fits_alone=ranks.everywhere(all(each.fits_alone for each in found)),
         )
+
+    def _fits_alone(self, sequence: Sequence) -> bool:
+        first, n_more = sequence.tokens[:1], len(sequence.tokens) - 1
+        with self._budget.whole():
+            found = [d.lookup(first, n_more, None) for d in self.runner.drivers_for(sequence)]
+        return ranks.everywhere(all(each.fits_alone for each in found))
 
     def _try_to_start(self, sequence: Sequence) -> None:
         runner = self.runner
@@ -240,9 +245,7 @@ class Scheduler:
         if self._follows_another(sequence):
             return sequence.let_go()
         while not (found := self._lookup(sequence, self._headroom(sequence))).fits:
-            with self._budget.whole():
-                fits_alone = self._lookup(sequence).fits_alone
-            if not fits_alone:
+            if not self._fits_alone(sequence):
                 return runner.outgrown(sequence)
             if self._budget.reclaim():
                 continue
@@ -251,6 +254,7 @@ class Scheduler:
                     continue
                 break  # Without the stored prefix, whose window takes room too, it may fit.
             if any(s.number < sequence.number for s in self._contenders()):
+                sequence.held_back = True
                 return sequence.let_go()
             runner.pause(max(runner.running(), key=by_age))
         drivers = runner.drivers_for(sequence)

@@ -47,7 +47,7 @@ class Sequence:
         """The request's other choices, until this one has the prompt's logits for them."""
         self.started = False
         self.held_back = False
-        """It was paused, and no request has ended since. Going on now would soon pause it again."""
+        """It found no room or was paused, and no request has ended since. So it is not tried."""
         self.careful = False
         """A step failed with it, so it runs alone and without a draft, and is not tried again."""
         self.tokens: list[int] = []

@@ -44,10 +44,11 @@ def measure(driver: Driver, batches: bool) -> dict[str, Any] | None:
     # Experts are chosen by the token, so the tokens must differ.
     draw: Any = partial(np.random.default_rng(0).integers, 0, driver.vocabulary)
     cache = driver.new_cache()
-    if not ranks.everywhere(cache.reserve(_HISTORY + 2)) or not cache.most_drafts:
+    if not ranks.everywhere(cache.reserve(_HISTORY + 2) and cache.most_drafts > 0):
         return None
     cache.forward(mx.array(draw((1, _HISTORY))), n_logits=0)
-    widths = [width for width in (1, *WIDTHS) if width <= cache.most_drafts + 1]
+    most = ranks.least(cache.most_drafts) + 1
+    widths = [width for width in (1, *WIDTHS) if width <= most]
     shapes = [(1, width) for width in widths]
     shapes += [
         (n // widths[-1], widths[-1]) for n in (64, MOST_TOKENS) if batches and n <= 8 * widths[-1]
@@ -64,7 +65,7 @@ def measure(driver: Driver, batches: bool) -> dict[str, Any] | None:
     if len(seconds) < 2:
         return None
     replay, width = 0.0, max(n for n in seconds if n <= 4)
-    if cache.replays:
+    if not ranks.everywhere(not cache.replays):
         replay = _timed(partial(_pass, cache, mx.array(draw((1, width))), 1)) - seconds[width]
     plain = seconds[1]
     if ranks.everywhere(cache.reserve(2 * _PLAIN_STEPS)):
