@@ -49,7 +49,8 @@ def test_a_chunks_last_layer_is_only_gathered(
     model = attached(name, changes=changes, **options)
     calls.clear()
     tokens = greedy(model, PROMPT, 3, prefill_step_size=20)
-    assert calls == wanted * 2
+    # A pooled hybrid feeds what follows its last checkpoint apart, and so few tokens just attend.
+    assert calls == wanted * 2 + [0] * (name == "lfm2" and bool(options))
     assert tokens == greedy(small(name, **changes), PROMPT, 3)
 
 
