@@ -73,10 +73,12 @@ def _warm_up(name: str) -> None:
 def _run_suite(name: str, folder: Path, warm: bool) -> None:
     """In the suite's own process. Each row is saved at once, so that a crash loses no other."""
     faulthandler.register(signal.SIGTERM, chain=True)  # A suite that is stopped says where it was.
+    import mlx.core as mx
+
+    usual = mx.set_cache_limit(2**28)  # Other suites need the memory until its turn comes.
     if warm and name not in SETTING_UP:
         _warm_up(name)
     import harness
-    import mlx.core as mx
 
     about = {
         "device": str(mx.device_info().get("device_name", "CPU")),
@@ -91,6 +93,7 @@ def _run_suite(name: str, folder: Path, warm: bool) -> None:
     (folder / "ready").touch()
     if not sys.stdin.readline():  # Its turn has come, unless the runner has gone.
         return
+    mx.set_cache_limit(usual)
     mx.set_memory_limit(harness.unclaimed_memory())
     for row in filter(None, rows):
         found["rows"].append(dataclasses.asdict(row))
