@@ -145,7 +145,7 @@ def _planned(name: str, model: Any) -> bool:
     try:
         if planned is None or not report.n_layers:
             return planned is None and not report.n_layers
-        found = model_caches_in(make_prompt_cache(model))[0].cache.options
+        found = model_caches_in(make_prompt_cache(model))[0].kv.options
         return not Layout(**planned, dtype=found["dtype"]).difference(Layout(**found))
     finally:
         kvcache.lm.detach(model)

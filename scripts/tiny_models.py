@@ -67,7 +67,8 @@ _CONV = {
     "block_ffn_dim_multiplier": 1.0,
     "block_auto_adjust_ff_dim": False,
 }
-_INDEXER = {"index_head_dim": 16, "index_n_heads": 2, "index_topk": 12}
+# A token that no head favours scores 0. With so many heads, no two of those tie.
+_INDEXER = {"index_head_dim": 32, "index_n_heads": 16, "index_topk": 12}
 _YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
 _LONGCAT = {
     **_all(True, "mla_scale_q_lora mla_scale_kv_lora"),
@@ -265,7 +266,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         **_all([0, 1] * 2, "moe_layer_freq sparse_attention_freq"),
         "dense_intermediate_size": 64,
         "index_n_heads": 2,
-        "index_head_dim": 16,
+        "index_head_dim": 32,
         "index_block_size": 4,
         "index_topk_blocks": 3,
     },

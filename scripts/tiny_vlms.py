@@ -59,6 +59,14 @@ _QWEN3_5 = {
         **{"rope_theta": 100.0, "partial_rotary_factor": 0.5},
     },
 }
+_QWEN4 = _QWEN3_5 | {
+    **{"indexer_n_heads": 16, "indexer_head_dim": 32, "indexer_budget": 8},
+    **{"hc_count": 2, "hc_lowrank": 8, "output_gate_type": "sigmoid"},
+}
+_NGRAMS = {
+    **{"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50},
+    **{"split_ngram_parts": 2, "ple_conv_kernel_size": 2, "eos_token_id": 89},
+}
 _GEMMA = {"sliding_window": WINDOW, "sliding_window_pattern": 2}
 _GEMMA4 = _GEMMA | {
     **{"model_type": "gemma4_text", "global_head_dim": 32, "tie_word_embeddings": True},
@@ -139,6 +147,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any], str]] = {
     "qwen3_5_moe": ("qwen3_5_moe", _QWEN3_5 | _EXPERTS, {}, "grid"),
     "qwen3_vl": ("qwen3_vl", _MROPE, _DEEPSTACK, "grid"),
     "qwen3_vl_moe": ("qwen3_vl_moe", _MROPE | _EXPERTS, _DEEPSTACK, "grid"),
+    "qwen4": ("qwen4", _QWEN4, {}, "grid"),
+    "qwen4_exp": ("qwen4_exp", _QWEN4 | _EXPERTS | _NGRAMS, {}, "grid"),
     "smolvlm": ("smolvlm", {}, {"model_type": "siglip_vision_model", "image_size": 8}, "tiles"),
 }
 

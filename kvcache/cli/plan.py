@@ -110,7 +110,9 @@ def _title(shape: ModelShape) -> str:
         return "no layers whose keys kvcache stores"
     windows = [window for window in shape.options["window"] if window is not None]
     sliding = f", {len(windows)} of them sliding over {windows[0]:,} tokens" if windows else ""
-    return f"{shape.options['n_layers']} attention layers{sliding}"
+    n_indexed = sum(map(bool, shape.options.get("index_dim", ())))
+    indexed = f", {n_indexed} of them with index rows" if n_indexed else ""
+    return f"{shape.options['n_layers']} attention layers{sliding}{indexed}"
 
 
 def _kept_notes(shape: ModelShape, context: int) -> list[str]:

@@ -118,6 +118,8 @@ class Attachment(Runner):
         """Whether a hybrid's pass passes the last checkpoint of a prompt of known length."""
         if not (self.setup.recurrence and cache.pooled and cache.n_rows == 1):
             return False
+        if self.profile.piped:  # Its ranks must cut their calls alike, whatever their layers.
+            return False
         end, guessed, *_ = cache.prompts[0]
         return (
             not (guessed or cache.stops) and 0 < end - cache.offsets[0] - n_tokens < PROMPT_MARGIN

@@ -10,7 +10,7 @@ from ..cache import KVCache
 from ..errors import CacheFileError, StepError
 from ..model.cache import ModelCache, StateSlots
 from ..model.layers import LayerCache
-from ..model.shifts import Shifts
+from ..model.shifts import GroupStarts, Shifts
 from ..spec.origin import Origin
 
 _loading = threading.local()
@@ -40,7 +40,7 @@ class Saved(dict[str, Any]):
             cache.require_whole("be saved")
             tensors, slots = cache.kv.to_arrays(), cache.slots
             seating = [[*map(len, slots.of_layer)], slots.first, slots.stand_in]
-            more = {"seating": seating, "shifts": cache.shifts}
+            more = {"seating": seating, "shifts": cache.shifts, "group_starts": cache.group_starts}
             saved |= {
                 "description": tensors.pop("description"),
                 "tensors": tensors,
@@ -89,6 +89,8 @@ def _read(state: dict[str, Any]) -> ModelCache:
             cache.hold_state(StateSlots.of(*more["seating"]))
             shifts = zip(more.get("shifts", cache.shifts), kv.offsets, strict=True)
             cache.shifts = tuple(Shifts().then((int(a), int(b)) for a, b in s) for s, _ in shifts)
+            starts = zip(more.get("group_starts", cache.group_starts), kv.offsets, strict=True)
+            cache.group_starts = tuple(GroupStarts((*map(int, x),) for x in s) for s, _ in starts)
         except (LookupError, TypeError, ValueError) as error:
             raise CacheFileError(f"Its account of the layers is damaged ({error}).") from None
     return cache

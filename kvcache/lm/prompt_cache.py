@@ -13,6 +13,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import LRUPromptCache
 
 from ..errors import CacheOverflowError
+from ..model import pipeline
 from ..model.cache import ModelCache
 from ..model.host import leaves
 from ..model.layers import LayerCache
@@ -79,6 +80,19 @@ class PromptCache(LRUPromptCache):
         return model if pool.disk or owner is self._identity else (self._identity, model)
 
     def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
+        """The ranks of a pipeline must all call this. They get the longest hit that each has."""
+        caches, rest = self._fetch(model, tokens)
+        n_reused = len(tokens) - len(rest)
+        while any(each.profile.piped for each in attachments()):
+            least, most = pipeline.extremes(n_reused)
+            if least == most:
+                return caches, tokens[n_reused:]
+            if n_reused > least:
+                caches, rest = self._fetch(model, tokens[: least + 1])
+                n_reused = least + 1 - len(rest)
+        return caches, rest
+
+    def _fetch(self, model: Any, tokens: list[int]) -> tuple[Any, list[int]]:
         self._drop_outdated(model)
         stored, n_stored, n_kept = self._nearest_entry(model, tokens)
         ids = _as_ids(tokens)

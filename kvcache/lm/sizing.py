@@ -20,7 +20,9 @@ from mlx_lm.models import cache as stock
 
 from ..errors import KVCacheError
 from ..model.host import leaves
-from ..model.probe import N_TOKENS, describe, plain_places, shape_of
+from ..model.overrides import replacement
+from ..model.overrides.dry_run import DryRun
+from ..model.probe import N_TOKENS, describe, fitting
 from ..model.state_probe import stand_in_shape
 from ..spec.layout import MAX_LAYERS
 from ..spec.model_config import context_length, text_config
@@ -42,11 +44,16 @@ def model_shape(config: Mapping[str, Any]) -> ModelShape:
     try:
         with redirect_stdout(io.StringIO()):  # olmo prints what it lacks, and exits.
             model = _built(config)
+        replacement.replace(model, MLX_LM)
         watch = _Watch(list(leaves(caches := stock.make_prompt_cache(model))))
-        _trace(model, caches, N_TOKENS)
-        taken = [] if watch.refused() else plain_places(watch.caches, MLX_LM)
-        options = shape_of([watch.caches[place] for place in taken], MLX_LM) if taken else None
-        others = [cache for place, cache in enumerate(watch.caches) if place not in taken]
+        with (dry_run := DryRun(model)).recording():
+            _trace(model, caches, N_TOKENS)
+        profile = fitting(caches, MLX_LM, dry_run)
+        if watch.refused() and not profile.index_places:
+            profile = profile.declined("", caches)
+        options = profile.shape or None
+        found = [c for place, c in enumerate(watch.caches) if place not in profile.index_places]
+        others = [cache for place, cache in enumerate(found) if place not in profile.taken]
         kept = [*_kept(model, caches, others)]
     except (Exception, SystemExit) as error:  # A model's code may raise anything at a config.
         raise UnbuiltError(f"mlx-lm cannot build this model ({describe(error)})") from None
@@ -141,10 +148,8 @@ def _kept(model: Any, caches: list[Any], others: list[Any]) -> Iterator[Kept]:
         name = type(cache).__name__
         if isinstance(cache, stock.ArraysCache):
             yield from (Kept(STATE, x.nbytes, x.dtype == mx.bfloat16) for x in _arrays(cache.cache))
-        elif isinstance(cache, stock.KVCache | stock.RotatingKVCache | stock.ChunkedKVCache):
+        elif isinstance(cache, stock.KVCache | stock.RotatingKVCache):
             most = getattr(cache, "max_size", MAX_TOKENS)
-            if isinstance(cache, stock.ChunkedKVCache):
-                most = cache.chunk_size + cache.step
             for x in () if cache.empty() else (cache.keys, cache.values):
                 yield Kept(name, x.nbytes / x.shape[2], x.dtype == mx.bfloat16, most)
         elif cache is not None:

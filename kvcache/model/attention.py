@@ -44,6 +44,8 @@ def routed(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
             run, layer, new = keys.run, keys.layer, keys.new
             step, window = run.step, run.retentions[layer].window
             plain = type(mask) is CausalMask and mask.window in (None, window)
+            if layer in run.habits.chunked_layers:  # Their first chunk is plainly causal.
+                plain = max(run.offsets) + step.n_tokens <= window
             if queries.shape[2] == step.n_tokens and (
                 plain or is_causal(mask, window, step.n_tokens)
             ):

@@ -19,7 +19,7 @@ from ..spec.retention import Retention, retention_of
 from .recurrent import history
 from .recurrent.history import Sizes, State
 from .recurrent.modules import Arrays, Replay
-from .shifts import Shifts
+from .shifts import GroupStarts, Shifts
 from .weights import Weights, is_reusable
 
 
@@ -55,6 +55,7 @@ class Habits(NamedTuple):
     shared_layers: frozenset[int] = frozenset()
     """Those whose keys later layers attend to as well."""
     mask_rank: int = 4
+    chunked_layers: frozenset[int] = frozenset()
 
 
 class Shape:
@@ -70,6 +71,7 @@ class Shape:
         self.quantized = bool(options["key_bits"] or options["value_bits"])
         self.recent = options.get("recent", 0)
         self.rollback, self.dtype = options["rollback"], options["dtype"]
+        self.indexed, self.index_group = "index_dim" in options, options.get("index_group", 1)
         # On ops, a write that is submitted early may have to copy its layer.
         parts = () if kv.target == "ops" else (1, 2, 3)
         self.quarters = frozenset(len(self.views) * part // 4 - 1 for part in parts)
@@ -96,6 +98,7 @@ class ModelCache:
         self.slots, self.state, self.habits = StateSlots(), State([], ()), Habits()
         self.prompts = (Prompt(),) * len(kv.offsets)
         self.shifts = (Shifts(),) * len(kv.offsets)
+        self.group_starts = (GroupStarts(),) * len(kv.offsets)
         self.stops: list[int] | None = None
         """While a padded prompt is fed, the offset at which each row's real tokens end."""
         self.grid = 0
@@ -369,7 +372,9 @@ class ModelCache:
             slots, state = self.slots, history.of_rows(picked)
         prompts = tuple(cache.prompts[row] for cache, row in rows)
         shifts = tuple(cache.shifts[row] for cache, row in rows)
-        self._hold(kv, slots=slots, state=state, prompts=prompts, shifts=shifts, checked=None)
+        group_starts = tuple(cache.group_starts[row] for cache, row in rows)
+        by_row = {"prompts": prompts, "shifts": shifts, "group_starts": group_starts}
+        self._hold(kv, slots=slots, state=state, checked=None, **by_row)
 
     def moved(self, pool: Any, target: str | None, like: Any) -> KVCache:
         """The KVCache, or if it lies outside a pool, a copy there with the bits of `like`."""

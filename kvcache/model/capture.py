@@ -30,7 +30,7 @@ class _TracedPass:
     """
 
     routed, wary, drops_logits, quarters, offsets = True, False, False, frozenset[int](), None
-    spans, narrows = None, False
+    spans, narrows, group_positions = None, False, None
 
     def __init__(
         self, like: ModelCache, step: Step, arrays: Arrays, shifts: mx.array | None
@@ -81,7 +81,7 @@ class CapturedModel:
         plainly: Callable[[], Any],
     ) -> mx.array:
         """Inside Pass.run()."""
-        if self._only_one_token and tokens.shape[1] > 1:
+        if (self._only_one_token and tokens.shape[1] > 1) or run.group_positions is not None:
             return plainly()
         cache, step = run.cache, run.prepare(tokens.shape[1])
         try:

@@ -16,7 +16,7 @@ from ..step.step import Step
 from .cache import ModelCache
 from .recurrent.modules import Arrays, RecurrentModule, running
 from .recurrent.passes import RecurrentPass
-from .shifts import Shifts
+from .shifts import GroupStarts, Shifts
 
 
 class Pass:
@@ -28,6 +28,7 @@ class Pass:
     """With images: the ranges of its tokens that the cache's masks let see all of themselves."""
     narrows = False
     """Whether the layers that share keys may have fewer queries than the pass has tokens."""
+    _unshifted = False
 
     def __init__(self, cache: ModelCache, routed: bool, n_tokens: int) -> None:
         """With `routed`, the model's attention comes to attention.py."""
@@ -38,6 +39,8 @@ class Pass:
         self.retentions, self.habits = cache.shape.retentions, cache.habits
         self.offsets: Any = tuple(cache.offsets)
         self.positions = self._shifted() if any(cache.shifts) else self.offsets
+        if any(cache.group_starts):
+            cache.group_starts = tuple(map(GroupStarts.before, cache.group_starts, self.offsets))
         self.offset = cache.as_offset(self.positions)
         """As RoPE takes it."""
         self.step: Any = None
@@ -65,7 +68,7 @@ class Pass:
 
     def unshift(self) -> None:
         """For a call that brings its own positions. The layers' `offset` then counts tokens."""
-        self.shifts, self.positions = None, self.offsets
+        self.shifts, self.positions, self._unshifted = None, self.offsets, True
         self.offset = self.cache.as_offset(self.offsets)
 
     def take_images(self, routed: bool, spans: Sequence[tuple[int, int]] = ()) -> None:
@@ -75,6 +78,20 @@ class Pass:
     @cached_property
     def offset_after(self) -> int | mx.array:
         return self.cache.as_offset(tuple(map(add, self.positions, self.step.lengths)))
+
+    @cached_property
+    def group_positions(self) -> mx.array | None:
+        """`[3, rows, 1]`: where each row's unfinished group begins, if an image may be near."""
+        cache, group = self.cache, self.cache.shape.index_group
+        if group == 1 or not (self._unshifted or any(cache.shifts) or any(cache.group_starts)):
+            return None
+        found, as_text = [], []
+        rows = zip(self.offsets, cache.shifts, cache.group_starts, strict=True)
+        for offset, shifts, starts in rows:
+            first = offset - offset % group
+            found.append(starts.at(first) or (first + shifts.at(first),) * 3)
+            as_text.append((first + shifts.at(offset),) * 3)
+        return None if found == as_text and not self._unshifted else mx.array(found).T[..., None]
 
     def prepare(self, n_tokens: int) -> Step:
         self.step = self.cache.kv.prepare(self.cache.real_lengths(n_tokens) or n_tokens, n_tokens)

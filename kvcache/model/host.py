@@ -28,6 +28,9 @@ class Host:
     state_layer: Any
     layer_list: Any
     """kvcache's, with the methods that the library calls on its own."""
+    chunked_cache: Any = None
+    chunked_layer: Any = None
+    """Its class for layers that attend within chunks, and kvcache's."""
     logits: Callable[[Any], mx.array] = _as_it_is
     """From what a model returns."""
     output: Callable[[mx.array], Any] = _as_it_is
@@ -55,5 +58,16 @@ def nested_like(caches: Sequence[Any], flat: Iterator[Any]) -> list[Any]:
         type(cache)(*nested_like(cache.caches, flat))
         if isinstance(getattr(cache, "caches", None), list | tuple)
         else next(flat)
+        for cache in caches
+    ]
+
+
+def without(caches: Sequence[Any], unwanted: Sequence[Any]) -> list[Any]:
+    """A model's list, with these leaves taken out of their CacheLists."""
+    ids = {*map(id, unwanted)}
+    return [
+        type(cache)(*(inner for inner in cache.caches if id(inner) not in ids))
+        if ids.intersection(map(id, leaves([cache])))
+        else cache
         for cache in caches
     ]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
-from .shifts import Shifts
+from .shifts import GroupStarts, Shifts
 
 _OPENING = 2  # Up to so many tokens before an image's first placeholder change with it.
 
@@ -185,6 +185,8 @@ class ImagePrompt:
         if (positions := self._positions) is not None:
             changes = ((stop, int(positions[0, stop]) - stop) for stop in self._stops)
             cache.shifts = (Shifts().then(changes),)
+            held = positions[:, : min(cache.offsets[0], self._stops[-1])]
+            cache.group_starts = (GroupStarts().then(0, held, cache.shape.index_group),)
 
     def feed(self, runner: Any, cache: Any, stop: int) -> None:
         """Bring such a cache up to `stop`, by a chunk that has an image."""

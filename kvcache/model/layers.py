@@ -1,7 +1,7 @@
 """The objects that a model gets in place of its own caches, one for each layer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import mlx.core as mx
 
@@ -65,6 +65,13 @@ def fetched(x: Any) -> Any:
     return x.update.fetch()[1] if type(x) is Values else x
 
 
+def _refuse_own_index() -> NoReturn:
+    raise KVCacheError(
+        "This cache holds a sparse layer's index in a form that the model's own code cannot read. "
+        "Call kvcache.lm.attach(model) again to go on with it, or make a new cache."
+    )
+
+
 class LayerCache:
     """One of a model cache's layers, by its number there."""
 
@@ -108,17 +115,31 @@ class AttentionLayer(LayerCache):
                 return update.fetch()
         return (update, stand_in) if run.routed else update.fetch()
 
-    def _update_alone(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+    def begin(self, n_tokens: int) -> Any:
+        """The step of the pass that is running, for code that gives it this layer's tokens."""
+        run = self.model_cache.current
+        if run.wary:
+            refuse_transforms()
+        step, run.updates[self.index] = run.step or run.prepare(n_tokens), None
+        return step
+
+    def begin_alone(self, n_rows: int) -> ModelCache:
         """For a call that comes by way of an inner module, or after detach()."""
         refuse_transforms()
-        cache, index = self.model_cache, self.index
+        cache = self.model_cache
         if not cache.kv.mid_step:
             cache.scratch = {}
-            if keys.shape[0] != cache.n_rows == 1 and self.empty() and not cache.batched:
-                cache.select([0] * keys.shape[0])
+            if n_rows != cache.n_rows == 1 and self.empty() and not cache.batched:
+                cache.select([0] * n_rows)
             cache.spoil(unless=is_reusable)
             if cache.slots.of_layer:
                 cache.loosened()
+        return cache
+
+    def _update_alone(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        if self.model_cache.shape.views[self.index].index_dim:
+            _refuse_own_index()
+        cache, index = self.begin_alone(keys.shape[0]), self.index
         view = cache.shape.views[index]
         offsets, blocks = view.offsets, view.extend(keys, values, cache.real_lengths(keys.shape[2]))
         seen = dense(blocks, cache.shape.retentions[index], offsets, keys, values)
@@ -137,6 +158,9 @@ class AttentionLayer(LayerCache):
     def make_mask(self, N: int, return_array: bool = False, window_size: int | None = None) -> Any:
         cache, index = self.model_cache, self.index
         if (run := cache.current) is None:
+            # A model asks for its mask first, so no layer has changed yet.
+            if cache.shape.indexed and not (cache.runner and cache.runner.installed):
+                _refuse_own_index()
             retention, offsets = cache.shape.retentions[index], cache.shape.views[index].offsets
         else:
             retention, offsets = run.retentions[index], run.offsets
@@ -159,6 +183,22 @@ class AttentionLayer(LayerCache):
 
     def empty(self) -> bool:
         return self.size() == 0
+
+
+class ChunkedLayer(AttentionLayer):
+    """For a model whose tokens see only their own chunk, and which makes that mask by itself.
+
+    It is a ring with a window of one chunk, which always holds what they see.
+    """
+
+    @property
+    def start_position(self) -> int:
+        """That of the first key that the next call gets."""
+        (offset,) = self.model_cache.offsets
+        return self.model_cache.shape.retentions[self.index].oldest_seen(offset)
+
+    def maybe_trim_front(self) -> None:
+        """A ring does that by itself."""
 
 
 class RecurrentLayer(LayerCache):

@@ -16,10 +16,11 @@ from ..errors import StepError
 from ..spec.formats import DTYPES
 from .cache import Habits, ModelCache
 from .forward import Pass
-from .host import Host, leaves, nested_like
+from .host import Host, leaves, nested_like, without
 from .overrides.dry_run import DryRun
 
-_CALLS = ([1, 2], [3, 4], [5])
+# After only two tokens, mlx-vlm's Qwen4 writes outside an array.
+_CALLS = ([1, 2, 3], [4, 5], [6])
 N_TOKENS = sum(map(len, _CALLS))
 
 
@@ -51,23 +52,35 @@ class Profile:
     routed: bool = False
     habits: Habits = field(default_factory=Habits)
     images: ImageHabits = field(default_factory=ImageHabits)
+    index_places: Sequence[int] = ()
+    """Where the model's own list has caches of index rows. Those go into their layers, and so count
+    in none of the numbers above."""
+    piped: bool = False
+    """Whether the model is one rank's part of a pipeline."""
 
     @property
     def ends_in_attention(self) -> bool:
-        """Whether no later cache needs the result of the last layer that is taken."""
-        return self.n_caches - 1 in self.taken[-1:]
+        """Whether no later cache, here or on another rank, needs the last taken layer's result."""
+        return self.n_caches - 1 in self.taken[-1:] and not self.piped
 
     def substitute(self, caches: list[Any], cache: ModelCache) -> list[Any]:
         """The model's own list, with layers of `cache` in the places taken."""
-        flat = [*leaves(caches)]
+        flat, host = [*leaves(caches)], self.host
+        if self.index_places:
+            caches = without(caches, [flat[place] for place in self.index_places])
+            flat = [*leaves(caches)]
         for index, place in enumerate(self.taken):
-            flat[place] = self.host.attention_layer(cache, index)
+            chunked = index in self.habits.chunked_layers
+            flat[place] = (host.chunked_layer if chunked else host.attention_layer)(cache, index)
         return nested_like(caches, iter(flat))
 
     def declined(self, reason: str, caches: Sequence[Any]) -> "Profile":
         """That of the same model, if it must keep these caches of its own."""
         others = [type(cache).__name__ for cache in leaves(caches)]
         return Profile(self.host, reason, len(others), others=others)
+
+    def sharing(self, layers: frozenset[int]) -> "Profile":
+        return replace(self, habits=self.habits._replace(shared_layers=layers))
 
     def trial_cache(self) -> ModelCache:
         cache = ModelCache(KVCache(**self.shape, capacity=16, reserve=16, target="ops"))
@@ -84,24 +97,26 @@ def _logits(feed: Callable[[mx.array], mx.array]) -> mx.array:
     return logits
 
 
-def shape_of(caches: list[Any], host: Host) -> dict[str, Any]:
+def _shape_of(caches: list[Any], host: Host) -> dict[str, Any]:
     rings = [c if isinstance(c, host.ring_cache) else None for c in caches]
     return {
         "n_layers": len(caches),
         "n_kv_heads": [c.keys.shape[1] for c in caches],
         "head_dim": [c.keys.shape[3] for c in caches],
         "value_dim": [c.values.shape[3] for c in caches],
-        "window": [ring and ring.max_size for ring in rings],
+        "window": [
+            ring.max_size if ring else getattr(c, "chunk_size", None)
+            for c, ring in zip(caches, rings, strict=True)
+        ],
         "keep": [ring.keep if ring else 0 for ring in rings],
         "dtype": caches[0].keys.dtype,
     }
 
 
-def _is_plain(cache: Any, host: Host) -> bool:
+def _is_plain(cache: Any) -> bool:
     """Whether this stock cache got each token once, as keys and values that kvcache can hold."""
     return (
-        type(cache) in (host.kv_cache, host.ring_cache)
-        and cache.offset == N_TOKENS
+        cache.offset == N_TOKENS
         and cache.keys.dtype == cache.values.dtype
         and cache.keys.dtype in DTYPES.values()
         and cache.keys.shape[:2] == cache.values.shape[:2] == (1, cache.keys.shape[1])
@@ -109,10 +124,30 @@ def _is_plain(cache: Any, host: Host) -> bool:
     )
 
 
-def plain_places(caches: Sequence[Any], host: Host) -> list[int]:
-    """Which of these stock caches, after N_TOKENS, one KVCache can stand for."""
-    plain = [place for place, cache in enumerate(caches) if _is_plain(cache, host)]
-    return [place for place in plain if caches[place].keys.dtype == caches[plain[0]].keys.dtype]
+def fitting(caches: Sequence[Any], host: Host, dry_run: DryRun) -> Profile:
+    """With all of a model's own list that one KVCache can stand for, after N_TOKENS on record."""
+    indexes, every = dry_run.indexes(), [*leaves(caches)]
+    index_of = {id(own[0]): index for own, index in indexes}
+    apart = {id(cache) for own, _ in indexes for cache in own[1:]}
+    found = [cache for cache in every if id(cache) not in apart]
+    known = host.kv_cache, host.ring_cache, host.chunked_cache
+    plain = [
+        p for p, c in enumerate(found) if (type(c) in known or id(c) in index_of) and _is_plain(c)
+    ]
+    taken = [place for place in plain if found[place].keys.dtype == found[plain[0]].keys.dtype]
+    own = [found[place] for place in taken]
+    if not own or index_of.keys() - map(id, own) or len({index.group for _, index in indexes}) > 1:
+        return Profile(host, "").declined("none of its layers holds plain keys and values", caches)
+    shape = _shape_of(own, host)
+    if indexes:
+        shape["index_dim"] = [index_of[id(c)].dim if id(c) in index_of else None for c in own]
+        shape["index_group"] = indexes[0][1].group
+    others = [type(cache).__name__ for place, cache in enumerate(found) if place not in taken]
+    chunked = frozenset(i for i, cache in enumerate(own) if type(cache) is host.chunked_cache)
+    return Profile(
+        *(host, "", len(found), taken, others, shape, True, Habits(chunked_layers=chunked)),
+        index_places=[place for place, cache in enumerate(every) if id(cache) in apart],
+    )
 
 
 def describe(error: BaseException) -> str:
@@ -128,7 +163,7 @@ class _Trial:
 
     def objection(self, profile: Profile) -> str | None:
         """Why the model cannot run this way, if it cannot."""
-        watched = replace(profile, habits=Habits(frozenset(range(len(profile.taken)))))
+        watched = profile.sharing(frozenset(range(len(profile.taken))))
         cache, passes, unrouted = watched.trial_cache(), list[Pass](), set[int]()
         caches, self.reused = watched.substitute(self.make_stock(), cache), set()
 
@@ -136,6 +171,7 @@ class _Trial:
             logits, updates = self.forward(tokens, cache=caches), passes[-1].updates
             if len(updates) < len(profile.taken):
                 raise StepError("Some layers got no tokens.")
+            updates = {layer: u for layer, u in updates.items() if u}  # A sparse layer has none.
             self.reused |= {layer for layer, u in updates.items() if u.uses > profile.routed}
             unrouted.update(layer for layer, u in updates.items() if u.arrays is not None)
             return logits
@@ -182,10 +218,6 @@ class _Trial:
 
 def probe(model: Any, host: Host, forward: Forward, make_stock: Callable[[], list[Any]]) -> Profile:
     """`forward` is the model's own __call__, with attention routed."""
-    if any(getattr(part, "pipeline_size", 1) > 1 for part in model.modules()):
-        return Profile(
-            host, "it is split into a pipeline, whose ranks order their sends by the cache"
-        )
     dry_run = DryRun(model)
     try:
         caches = make_stock()
@@ -193,26 +225,21 @@ def probe(model: Any, host: Host, forward: Forward, make_stock: Callable[[], lis
             wanted = _logits(lambda tokens: forward(tokens, cache=caches))
     except Exception as error:  # The model is the user's, and may need more than tokens.
         return Profile(host, f"it does not run on plain tokens ({describe(error)})")
-    found = list(leaves(caches))
-    taken = plain_places(found, host)
-    others = [type(cache).__name__ for place, cache in enumerate(found) if place not in taken]
-    untouched = Profile(host, "").declined("", found)
-    if not taken:
-        return replace(untouched, reason="none of its layers holds plain keys and values")
+    if not (profile := fitting(caches, host, dry_run)).taken:
+        return profile
 
     trial = _Trial(forward, make_stock, wanted)
-    profile = Profile(
-        host, "", len(found), taken, others, shape_of([found[p] for p in taken], host), routed=True
-    )
     reason: str | None = "its attention differs from the one that kvcache has for its family"
     if dry_run.agrees():
         with dry_run.replaying():
             reason = trial.objection(profile)
+    if reason and "index_dim" in profile.shape:  # The model's own code cannot read that index.
+        return profile.declined(reason, caches)
     if reason:
         profile = replace(profile, routed=False, reason=reason)
         if reason := trial.objection(profile):
-            return replace(untouched, reason=reason)
-    profile = replace(profile, habits=Habits(frozenset(trial.reused)))
+            return profile.declined(reason, caches)
+    profile = profile.sharing(frozenset(trial.reused))
     if not profile.routed or dry_run.modules:  # After detach(), they run their own code.
         # Attention by hand may give its scores an axis for the query groups, as Gemma 2's does.
         # A batch's mask then needs that axis too, or its rows would line up with the KV heads.

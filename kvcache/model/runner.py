@@ -16,7 +16,7 @@ from ..pool import Lookup, Pool, Tokens
 from ..spec.device import refuse_transforms
 from ..spec.layout import Layout
 from ..spec.origin import Origin
-from . import capture
+from . import capture, pipeline
 from .attention import Routing
 from .cache import ModelCache, Prompt
 from .fingerprint import Fingerprint, kinds_of, places_of_recurrent
@@ -24,6 +24,7 @@ from .forward import Pass, checkpoint_of
 from .host import Host, leaves
 from .images import Vision
 from .overrides import replacement
+from .overrides.dry_run import DryRun
 from .probe import Profile, probe
 from .recurrent import modules as recurrent_modules
 from .rope import reuse_limit
@@ -39,11 +40,13 @@ class Runner:
     setup: Setup
     layout: Layout
     weights: Weights
+    _sending = False
+    """Whether a pipeline's pass is running."""
 
     def __init__(self, model: Any, host: Host, options: dict[str, Any]) -> None:
         self.model, self.model_class, self.host = model, type(model), host
         self.own_make_cache = getattr(model, "make_cache", None)
-        self.options = dict(options)
+        self.options, self._version = dict(options), host.version
         self._begin(self.options.pop("pool", None))
         self._hooked: list[Any] = []
         self.install()
@@ -122,7 +125,7 @@ class Runner:
     def follow_weights(self) -> Weights:
         if "weights" not in vars(self) or (self.watches and not self.weights.in_place()):
             refuse_transforms()
-            self.weights = Weights.of(self.model, self.host.version)
+            self.weights = Weights.of(self.model, self._version)
         if (pool := self.pool) is not None and pool.weights != self.weights.name:
             pool.weights = self.weights.name
         return self.weights
@@ -138,19 +141,19 @@ class Runner:
                 refuse_transforms()
                 if not probed or probed[0] != Fingerprint.of(self.model, self.stock_caches()):
                     self._set_up()
-                self.weights = Weights.of(self.model, self.host.version)
+                self.weights = Weights.of(self.model, self._version)
                 self._probed = Fingerprint.of(self.model, self.stock_caches()), self.weights
             self.follow_weights()
 
     def _set_up(self) -> None:
         model, options, host = self.model, self.options, self.host
         untouched = parameters_of(model)
-        if reason := host.objection(self):
-            profile = Profile(host, "").declined(reason, self.stock_caches())
-            found: tuple[Profile, Any, str] = profile, None, ""
-        else:
-            profile = host.probe_more(probe(model, host, self.logits, self.stock_caches), self)
-            found = probe_state(model, self.logits, self.stock_caches, profile, self._hooked)
+        with pipeline.alone(stages := pipeline.stages_of(model)):
+            profile, recurrence, why = self._probe()
+        found = replace(profile, piped=bool(stages)), recurrence, why
+        if stages and "max_bytes" in options and self._version == host.version:
+            self._version = pipeline.whole_name(model, host.version)
+            Weights.of(model, host.version).retire()
         limit = reuse_limit(model, profile.shape["head_dim"][0]) if profile.taken else None
         setup = Setup(options, *found, context_of(model), reassigned(untouched), limit)
         self._probed = None  # Whatever fails from here on is done again by the next call.
@@ -162,9 +165,18 @@ class Runner:
                 if self.pool is not None:
                     self.pool.flush()
                 self.latest_pool[0] = None  # Its memory may be needed.
-                self.weights = Weights.of(model, self.host.version)
+                self.weights = Weights.of(model, self._version)
                 self.latest_pool[0] = setup.new_pool(layout, self.weights.name)
         self.setup = setup
+
+    def _probe(self) -> tuple[Profile, Any, str]:
+        model, host = self.model, self.host
+        if reason := host.objection(self):
+            return Profile(host, "").declined(reason, self.stock_caches()), None, ""
+        profile = probe(model, host, self.logits, self.stock_caches)
+        with DryRun(model).muted():
+            profile = host.probe_more(profile, self)
+            return probe_state(model, self.logits, self.stock_caches, profile, self._hooked)
 
     def replay_for(self, origins: Sequence[Origin | None]) -> recurrent_modules.Replay | None:
         """How to run the recurrent modules, if they still have the weights that made these rows."""
@@ -276,8 +288,10 @@ class Runner:
         setup, own = self.setup, self.setup.recurrence and self.setup.recurrence.slots
         ours = self.weights.name if cache.pooled else self.weights
         if cache.runner is not self or any(o and o.weights != ours for o in cache.kv.origins):
-            expected, n_caches = self.layout if setup.stores else None, len(list(leaves(caches)))
-            problem = mismatch(Layout(**cache.kv.options), n_caches, setup.profile, expected)
+            expected = self.layout if setup.stores else None
+            problem = mismatch(
+                Layout(**cache.kv.options), [*leaves(caches)], setup.profile, expected
+            )
             if not problem and own and (found := cache.slots.of_layer) and cache.slots != own:
                 problem = f"{len(found)} recurrent layers unlike the model's {len(own.of_layer)}"
             if problem:
@@ -292,7 +306,10 @@ class Runner:
             if capacity not in (None, cache.kv.capacity):
                 cache.owned().capacity = max(capacity, *cache.offsets)
         self._take_over(caches, cache)
-        cache.belong_to(self, self.profile.habits)
+        habits = self.profile.habits
+        if len(cache.shape.views) < len(self.profile.taken):  # Its chunked layers are the host's.
+            habits = habits._replace(chunked_layers=frozenset())
+        cache.belong_to(self, habits)
 
     def check(self, cache: ModelCache, caches: Any = None) -> None:
         """Before a pass: that the cache suits the model as it is now."""
@@ -321,6 +338,11 @@ class Runner:
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own __call__."""
+        if self._sending:
+            if "cache" in kwargs:
+                kwargs["cache"] = [*kwargs["cache"], pipeline.Outbox(0)]
+            else:
+                args = args[0], [*args[1], pipeline.Outbox(0)], *args[2:]
         return self.model_class.__call__(self.model, *args, **kwargs)
 
     def call_on_text(self, tokens: mx.array, cache: Any, **more: Any) -> Any:
@@ -387,8 +409,13 @@ class Runner:
         if traces and not (drops_logits or cache.stops or (recurrent and not recurrent.is_whole)):
             forward = functools.partial(traces.run, run, recurrent, tokens, plainly)
         try:
-            return keeping(self.setup.reassigned, functools.partial(run.run, forward, recurrent))
+            self._sending = profile.piped
+            result = keeping(self.setup.reassigned, functools.partial(run.run, forward, recurrent))
+            if profile.piped:
+                mx.async_eval(cache.pending())
+            return result
         finally:  # Not before: a row's first tokens give it a new origin.
+            self._sending = False
             if not self.setup.may_reuse(max(run.offsets) + n_tokens):
                 cache.spoil()
 
@@ -405,6 +432,10 @@ class Runner:
     def _objection(self, traces: capture.CapturedModel) -> str:
         if not self.holds_all:
             return "the model keeps caches of its own"
+        if self.profile.piped:
+            return "it is split into a pipeline, whose passes send as they run"
+        if self.profile.habits.chunked_layers:
+            return "the model masks its chunked layers by itself"
         if self.profile.taken and not self.profile.routed:
             return "the model attends by itself, to keys whose number changes at every step"
 

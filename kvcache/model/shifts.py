@@ -10,8 +10,11 @@ Models keep that number in an attribute, for whichever prompt they saw last. Her
 own, with the earlier ones, so that it follows forks, joins and trims.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from itertools import takewhile
+
+import numpy as np
 
 
 class Shifts(tuple[tuple[int, int], ...]):
@@ -34,3 +37,28 @@ class Shifts(tuple[tuple[int, int], ...]):
             if made.at(offset) != shift:
                 made = Shifts((*made, (offset, shift)))
         return made
+
+
+class GroupStarts(tuple[tuple[int, ...], ...]):
+    """The offset, and the position on each axis, of the tokens in images that begin a group.
+
+    An index row for a group is rotated as its first token is, which an earlier pass may have fed.
+    """
+
+    def before(self, offset: int) -> "GroupStarts":
+        if not self or self[-1][0] < offset:
+            return self
+        return GroupStarts(self[: bisect_left(self, (offset,))])
+
+    def then(self, offset: int, positions: np.ndarray, group: int) -> "GroupStarts":
+        """With the tokens from `offset` on at these `[axes, tokens]` positions."""
+        if group == 1:
+            return self
+        skipped = -offset % group
+        offsets = np.arange(offset + skipped, offset + positions.shape[1], group)
+        begun = np.vstack([offsets, positions[:, skipped::group]]).T.tolist()
+        return GroupStarts((*self.before(offset), *map(tuple, begun)))
+
+    def at(self, offset: int) -> tuple[int, ...] | None:
+        place = bisect_left(self, (offset,))
+        return self[place][1:] if place < len(self) and self[place][0] == offset else None

@@ -68,7 +68,8 @@ def _watched(
     model: Any, forward: Forward, caches: list[Any], found: Recurrence, host: Host
 ) -> tuple[tuple[RecurrentModule, ...], mx.array]:
     """The modules that write state, and the logits of the second call on the model's own caches."""
-    calls: list[tuple[Any, Sequence[Any], dict[str, Any]]] = []
+    calls: list[tuple[Any, Sequence[Any], dict[str, Any], tuple[Any, ...]]] = []
+    """Those that are running, each with the ones that it is inside."""
     writes: dict[tuple[int, int], tuple[Any, Any, set[int]]] = {}
 
     class Watched(list[Any]):
@@ -79,15 +80,20 @@ def _watched(
         def __setitem__(self, slot: Any, value: Any) -> None:
             if not calls:
                 raise _Unfit("no module writes it")
-            spy = self.spy
-            writes.setdefault((id(calls[-1]), id(spy)), (calls[-1], spy, set()))[2].add(slot)
+            spy, call = self.spy, calls[-1]
+            own = writes.setdefault((id(call), id(spy)), (call, spy, set()))[2]
+            own.add(slot)
+            for key, (inner, _, slots) in list(writes.items()):  # Its pieces run those too.
+                if key[1] == id(spy) and id(call) in map(id, inner[3]):
+                    own.update(slots)
+                    del writes[key]
             super().__setitem__(slot, value)
 
     @functools.cache
     def noting(own_class: Any) -> type:
         @functools.wraps(own_class.__call__)
         def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-            calls.append((module, args, kwargs))
+            calls.append((module, args, kwargs, (*calls,)))
             try:
                 return own_class.__call__(module, *args, **kwargs)
             finally:
@@ -128,7 +134,7 @@ def _watched(
 
 
 def _module(host: Host, call: Any, spy: Any, slots: range, written: set[int]) -> RecurrentModule:
-    module, args, kwargs = call
+    module, args, kwargs, _ = call
     names = tuple(inspect.signature(module.__call__).parameters)
     masks = tuple(name for name in names if "mask" in name)
     own = tuple(slots[slot] for slot in sorted(written))

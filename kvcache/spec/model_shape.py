@@ -38,6 +38,7 @@ class ModelShape:
     """For a model with only recurrent state, the small layer that its pool counts tokens by."""
 
 
+_QWEN4 = "qwen4", "qwen4_text", "qwen4_exp", "qwen4_exp_text"
 # What mlx-lm assumes where a config is silent. Tests hold these to its models' own shapes.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3": {"num_attention_heads": 8, "num_key_value_heads": 4},
@@ -50,10 +51,24 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "gpt_bigcode": {"multi_query": True},
     "bailing_moe_v3": {"layer_group_size": 4},
     "plamo2": {"mamba_step": 2},
+    "deepseek_v32": {"index_head_dim": 128},
+    **{
+        name: {"full_attention_interval": 4, "indexer_compress_ratio": 4}
+        | {"indexer_head_dim": 128 if "exp" in name else 256}
+        for name in _QWEN4
+    },
 }
 _NEVER_SLIDE = {"gemma2", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3"}
 _EXPANDED_LATENTS = {"deepseek_v2", "minicpm3", "youtu_llm"}
-_ATTENTION_TYPES = {"full_attention", "attention", "sliding_attention"}
+_ATTENTION_TYPES = {
+    *("full_attention", "attention", "sliding_attention"),
+    *("indexed_attention", "qwen_sparse_attention"),
+}
+# In these, every attention layer has index rows, whose size has this name.
+_INDEX_DIMS = {
+    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), "index_head_dim"),
+    **dict.fromkeys(_QWEN4, "indexer_head_dim"),
+}
 _RECURRENT_TYPES = {"linear_attention", "mamba", "conv"}
 # Signs of a mix of layers that only the model's code can tell apart.
 _UNREADABLE = (
@@ -121,6 +136,16 @@ def _heads_and_sizes(config: Mapping[str, Any], kind: str) -> tuple[int, int, in
     return heads, dim, dim
 
 
+def _index_dims(config: Mapping[str, Any], model_type: str, n_layers: int) -> list[int | None]:
+    if model_type in _INDEX_DIMS:
+        return [_number(config, _INDEX_DIMS[model_type])] * n_layers
+    own = {**config, **(config.get("sparse_attention_config") or {})}  # as in MiniMax M3
+    if not (own.get("sparse_block_size") or own.get("index_block_size")):
+        return []
+    dim = _number(own, "sparse_index_dim", "index_head_dim")
+    return [dim if on else None for on in own.get("sparse_attention_freq") or [True] * n_layers]
+
+
 def with_defaults(config: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """The language model's part of a config, with what mlx-lm assumes, and that model's type."""
     inner = text_config(config)
@@ -134,6 +159,8 @@ def from_config(config: Mapping[str, Any]) -> ModelShape:
     context = context_length(config)
     config, inner_type = with_defaults(config)
     signs = [key for key in _UNREADABLE if config.get(key) and not config.get("layer_types")]
+    if inner_type in _INDEX_DIMS:
+        signs = [key for key in signs if key != "index_topk"]
     signs += ["num_loops"] * (_number(config, "num_loops", default=1) > 1)
     signs += ["model_type"] * (inner_type in _UNREADABLE_TYPES)
     if signs:
@@ -149,7 +176,7 @@ def from_config(config: Mapping[str, Any]) -> ModelShape:
     heads, key_dims, value_dims = zip(
         *(_heads_and_sizes(config, kind) for kind in types), strict=True
     )
-    options = {
+    options: dict[str, Any] = {
         "n_layers": len(types),
         "n_kv_heads": heads,
         "head_dim": key_dims,
@@ -160,6 +187,10 @@ def from_config(config: Mapping[str, Any]) -> ModelShape:
         ],
     }
     left_out = "any recurrent state, index keys or other arrays beside keys and values"
+    if any(index_dims := _index_dims(config, inner_type, len(types))):
+        options["index_dim"] = index_dims
+        options["index_group"] = _number(config, "indexer_compress_ratio", default=1)
+        left_out = "any other arrays beside keys, values and index rows"
     if n_recurrent := len(every) - len(types):
         left_out = f"the state of {n_recurrent} recurrent layers"
     return ModelShape(options, context, notes=[f"This leaves out {left_out}."])

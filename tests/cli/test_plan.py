@@ -122,9 +122,7 @@ def test_the_plan_is_the_attached_models_nbytes_and_its_state(plan, name):
         assert int(sizes["8, 4"]) == cache.quantized(8, 4).nbytes
 
 
-@pytest.mark.parametrize(
-    "name", ["minimax_m3_vl", "deepseek_v32", "deepseek_v41", "plamo3", "mamba2"]
-)
+@pytest.mark.parametrize("name", ["deepseek_v41", "plamo3", "mamba2"])
 def test_a_model_that_keeps_its_own_cache_is_sized_by_that(plan, name):
     model = tiny_models.build(name)
     assert attach(model).path == "own"
@@ -132,7 +130,7 @@ def test_a_model_that_keeps_its_own_cache_is_sized_by_that(plan, name):
     sizes = plan(tiny_config(name), "--context", "256")
     caches = make_prompt_cache(model)
     model(mx.ones((1, 8 if name == "mamba2" else 256), mx.int32), cache=caches)
-    if name in ("minimax_m3_vl", "deepseek_v32", "plamo3"):
+    if name == "plamo3":
         held = sum(c.nbytes * c.size() // c.keys.shape[2] for c in leaves(caches))
     else:
         held = sum(c.nbytes for c in caches)
@@ -142,8 +140,18 @@ def test_a_model_that_keeps_its_own_cache_is_sized_by_that(plan, name):
 def test_llama_4s_chunked_layers_stop_growing(plan):
     config, token = tiny_config("llama4"), 2 * 2 * 16 * 2
     sizes = plan(config, "--context", "1000")
-    assert int(sizes["16"]) == token * (1000 + 3 * (16 + 256)) and "ChunkedKVCache" in sizes.text
-    assert "a pool cannot hold" in plan(config, "--chats", "2").text
+    assert int(sizes["16"]) == token * (1000 + 3 * (16 + 16))
+    assert "--max-bytes for 2 chats" in plan(config, "--chats", "2").text
+    assert "a pool cannot hold" in plan(tiny_config("plamo3"), "--chats", "2").text
+
+
+@pytest.mark.parametrize(
+    ("name", "n_indexed", "token"), [("deepseek_v32", 4, 32 + 16), ("minimax_m3_vl", 2, 2 * 32)]
+)
+def test_index_rows_count_once(plan, name, n_indexed, token):
+    sizes = plan(tiny_config(name), "--context", "1000")
+    assert int(sizes["16"]) == 1000 * 2 * (4 * token + n_indexed * 32)
+    assert f"{n_indexed} of them with index rows" in sizes.text
 
 
 def test_lfm2_with_its_attention_layers_by_number(plan):

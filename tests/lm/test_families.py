@@ -16,10 +16,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from kvcache.lm import attach, detach
-from kvcache.model.overrides import OVERRIDES, latent, replacement
+from kvcache.model.overrides import histories, latent
 from kvcache.model.overrides.replacement import Replaced
 
-NAMES = [name.partition(".")[0] for name in OVERRIDES]
+NAMES = [
+    *("bailing_hybrid", "bailing_moe_v3", "deepseek_v3", "gemma2", "glm4_moe_lite", "kimi_k3"),
+    *("kimi_linear", "longcat_flash", "mistral4", "stablelm"),
+]
 
 
 @pytest.fixture
@@ -53,7 +56,7 @@ def same_weights_on_every_mlx(monkeypatch):
 @pytest.fixture
 def expanding(monkeypatch):
     """Calls of more than four tokens expand the history, seven tokens at a time."""
-    monkeypatch.setattr(replacement, "MOST_FUSED", 4)
+    monkeypatch.setattr(histories, "MOST_FUSED", 4)
     monkeypatch.setattr(latent, "_expands", lambda module, n_new, n_held: True)
     monkeypatch.setattr(latent, "_LARGEST_PIECE", 7)
 

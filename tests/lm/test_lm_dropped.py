@@ -8,7 +8,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from kvcache import Step
 from kvcache.model import forward
-from kvcache.model.overrides import latent, replacement
+from kvcache.model.overrides import histories, latent
 
 PROMPT = text(41)
 
@@ -66,7 +66,7 @@ def test_layers_that_share_keys_neither_attend_nor_gather_again(build, calls, n_
 
 def test_the_last_latents_are_not_expanded(attached, monkeypatch):
     model, modules, expanded = attached("deepseek_v3"), [], latent._expanded
-    monkeypatch.setattr(replacement, "MOST_FUSED", 4)
+    monkeypatch.setattr(histories, "MOST_FUSED", 4)
     monkeypatch.setattr(latent, "_expands", lambda *_: True)
     monkeypatch.setattr(latent, "_expanded", lambda *x: modules.append(id(x[0])) or expanded(*x))
     assert greedy(model, PROMPT, 3) == greedy(small("deepseek_v3"), PROMPT, 3)

@@ -32,7 +32,7 @@ def reused(stored):
 
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_models_own_caches_are_not_reused_under_other_weights(attached, batched):
-    model, stored = attached("deepseek_v32"), PromptCache()
+    model, stored = attached("plamo3"), PromptCache()
     caches, late = fed(model, HELD), fed(model, HELD)
     stored.insert_cache("m", HELD, [c.extract(0) for c in merged([caches])] if batched else caches)
     assert reused(stored) == len(HELD)

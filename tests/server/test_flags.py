@@ -33,7 +33,7 @@ def test_with_no_flags_a_pool_grows_on_demand_and_one_line_says_so(saved, caplog
     assert sum("a pool that grows on demand, up to" in line for line in caplog.messages) == 1
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", "llama4"])
+@pytest.mark.parametrize("name", ["plamo3"])
 def test_a_model_that_cannot_be_pooled_still_serves(saved, check, caplog, name):
     folder, prompts = saved(name), [tokens(5), tokens(6, 1)]
     with served(folder) as client:
@@ -47,7 +47,7 @@ def test_a_model_that_cannot_be_pooled_still_serves(saved, check, caplog, name):
 @pytest.mark.parametrize(
     ("name", "flags", "reason"),
     [
-        ("deepseek_v32", ["--max-bytes", "8MB"], "cannot be honoured"),
+        ("plamo3", ["--max-bytes", "8MB"], "cannot be honoured"),
         ("llama", ["--max-bytes", "100"], "max_bytes"),
         ("llama", ["--kv-bits", "3"], "--kv-bits"),
         ("llama", ["--prefill-step-size", "0"], "--prefill-step-size"),

@@ -26,6 +26,8 @@ from .vision import VlmVision
 _FOR_DRAFTERS = "speculative_verify", "return_shared_kv", "capture_layer_ids"
 _TRACEABLE = {"cache", "logits_to_keep", "n_to_process", "has_image_tokens"}
 _MASKS = "mask", "padding_mask", "attention_mask", "attention_mask_4d"
+_OWN_DECODING = "_supports_batch_invariant_decode"
+"""At a yes, Qwen4 decodes by code that calls none of its attention and recurrent modules."""
 
 
 class VlmAttachment(Attachment):
@@ -46,9 +48,12 @@ class VlmAttachment(Attachment):
     def install(self) -> None:
         super().install()
         ministral.switch(self.model, on=True)
+        if hasattr(self.model, _OWN_DECODING):
+            vars(self.model)[_OWN_DECODING] = lambda: False
 
     def uninstall(self) -> None:
         ministral.switch(self.model, on=False)
+        vars(self.model).pop(_OWN_DECODING, None)
         super().uninstall()
 
     def vision(self) -> Vision:

@@ -33,6 +33,11 @@ def note(cache: ModelCache, model: Any, given: Arguments, n_tokens: int) -> None
         by_row = np.array(positions).reshape(-1, cache.n_rows, n_tokens).swapaxes(0, 1)
         rows = zip(cache.shifts, by_row, offsets, counts, strict=True)
         cache.shifts = tuple(own.then(_changes(x[:, :n], offset)) for own, x, offset, n in rows)
+        starts = zip(cache.group_starts, by_row, offsets, counts, strict=True)
+        cache.group_starts = tuple(
+            own.then(offset, x[:, :n], cache.shape.index_group) if (x != x[0]).any() else own
+            for own, x, offset, n in starts
+        )
     if deltas is not None:
         note_deltas(cache, deltas, [offset + n for offset, n in zip(offsets, counts, strict=True)])
 

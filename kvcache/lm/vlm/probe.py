@@ -21,7 +21,7 @@ from ...model.state_probe import gap, rounding
 from . import arguments
 
 _CROSS_ATTENTION = {"cross_attention_states", "encoder_outputs"}
-_SHIFT = 50
+_TEXT, _SHIFT = [1, 2, 3], 50
 _IMAGE, _OTHER_IMAGE, _SPAN = [1, 2, 3, 4, 5], [1, 2, 3, 6, 5], (1, 4)
 _UNCHANGED = 1e-4
 
@@ -41,10 +41,10 @@ def _shifts_text(runner: Runner) -> bool:
     try:
         theirs, ours = runner.stock_caches(), runner.stock_caches()
         for caches in theirs, ours:
-            runner.logits(mx.array([[1, 2]]), caches)
+            runner.logits(mx.array([_TEXT]), caches)
         deltas = model._rope_deltas = mx.array([[_SHIFT]])  # noqa: SLF001
         wanted = runner.host.logits(runner.call(token, cache=theirs, rope_deltas=deltas))
-        got = runner.logits(token, ours, position_ids=mx.full((3, 1, 1), 2 + _SHIFT))
+        got = runner.logits(token, ours, position_ids=mx.full((3, 1, 1), len(_TEXT) + _SHIFT))
         return float(gap(got, wanted)) <= rounding([wanted])
     except Exception:  # It takes positions of another shape.
         return False
@@ -73,7 +73,7 @@ class _Trial:
     def stock(self, contents: list[int], after_text: bool = False) -> mx.array:
         caches = self.runner.stock_caches()
         if after_text:
-            self.runner.logits(mx.array([[1, 2]]), caches)
+            self.runner.logits(mx.array([_TEXT]), caches)
         return self.call(caches, contents)
 
     def sees_ahead(self, logits: mx.array, after_text: bool = False) -> bool:

@@ -80,21 +80,21 @@ def _merged(
 
 def _queries(module: Any, x: mx.array) -> mx.array:
     if "q_proj" in module:
-        flat = module.q_proj(x)
-    else:
-        flat = module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
-    return split_heads(flat, module.qk_nope_head_dim + module.qk_rope_head_dim)
+        return module.q_proj(x)
+    return module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
 
 
-def _heads(
+def attended(
     module: Any,
     history: History,
     x: mx.array,
     query_gain: Any = None,
     latent_gain: float | None = None,
+    queries: mx.array | None = None,
 ) -> mx.array:
     """Each head's result, as [batch, heads, tokens, v_head_dim]."""
-    queries = _queries(module, x)
+    queries = _queries(module, x) if queries is None else queries
+    queries = split_heads(queries, module.qk_nope_head_dim + module.qk_rope_head_dim)
     if query_gain is not None:
         queries = queries * query_gain
     content, position = mx.split(queries, [module.qk_nope_head_dim], axis=-1)
@@ -113,28 +113,28 @@ def _heads(
 
 
 def deepseek_v3(module: Any, history: History, x: mx.array) -> mx.array:
-    return module.o_proj(join_heads(_heads(module, history, x)))
+    return module.o_proj(join_heads(attended(module, history, x)))
 
 
 def bailing_hybrid(module: Any, history: History, x: mx.array) -> mx.array:
-    return module.dense(join_heads(_heads(module, history, x)))
+    return module.dense(join_heads(attended(module, history, x)))
 
 
 def bailing_moe_v3(module: Any, history: History, x: mx.array) -> mx.array:
-    heads = _heads(module, history, x)
+    heads = attended(module, history, x)
     gates = mx.sigmoid(module.g_proj(x).astype(mx.float32)).astype(heads.dtype)
     return module.dense(join_heads(heads * split_heads(gates, 1)))
 
 
 def kimi_k3(module: Any, history: History, x: mx.array) -> mx.array:
-    out = join_heads(_heads(module, history, x))
+    out = join_heads(attended(module, history, x))
     return module.o_proj(out * mx.sigmoid(module.g_proj(x)) if module.use_gate else out)
 
 
 def longcat_flash(module: Any, history: History, x: mx.array) -> mx.array:
     gains = module.mla_scale_q_lora, module.mla_scale_kv_lora
-    return module.o_proj(join_heads(_heads(module, history, x, *gains)))
+    return module.o_proj(join_heads(attended(module, history, x, *gains)))
 
 
 def mistral4(module: Any, history: History, x: mx.array, attn_scale: mx.array) -> mx.array:
-    return module.o_proj(join_heads(_heads(module, history, x, attn_scale)))
+    return module.o_proj(join_heads(attended(module, history, x, attn_scale)))

@@ -2,20 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..attention import routed
-from ..host import Host
-from ..layers import fetched
+from ..host import Host, leaves
+from ..layers import AttentionLayer, fetched
 from ..masks import CausalMask, is_causal
-from . import override_of
-from .override import History, Override
-
-MOST_FUSED = 64  # tokens: such calls are not bound by arithmetic, so they always attend()
+from . import family_of
+from .histories import IndexedHistory, LayerHistory
+from .override import Family, History
 
 
 class Replaced(nn.Module):
@@ -23,7 +20,7 @@ class Replaced(nn.Module):
 
     host: ClassVar[Host]
     own_class: ClassVar[Any]
-    override: ClassVar[Override]
+    family: ClassVar[Family]
     argument_names: ClassVar[tuple[str, ...]]
 
     @classmethod
@@ -34,11 +31,13 @@ class Replaced(nn.Module):
         """This consumes `arguments`."""
         arguments.pop("mask", None)
         arguments.pop("cache", None)
-        return type(self).override(self, history, **arguments)
+        return self.family.override(self, history, **arguments)
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
         arguments = self.by_name(args, kwargs)
         cache, mask = arguments.get("cache"), arguments.get("mask")
+        if self.family.index_of and isinstance(layer := next(leaves([cache])), AttentionLayer):
+            return self.run_override(arguments, IndexedHistory(layer, self.host))
         run = getattr(getattr(cache, "model_cache", None), "current", None)
         if cache is None or run is None or not run.routed:
             return self.own_class.__call__(self, *args, **kwargs)
@@ -47,33 +46,6 @@ class Replaced(nn.Module):
             return self.run_override(arguments, LayerHistory(cache, self.host))
         mask = mask.value if isinstance(mask, CausalMask) else mask
         return self.own_class.__call__(self, **arguments | {"mask": mask, "cache": _Eager(cache)})
-
-
-class LayerHistory:
-    """The History of a layer whose attention is routed."""
-
-    def __init__(self, layer: Any, host: Host) -> None:
-        self._layer, self._attention, self.offset = layer, routed(host.attention), layer.offset
-
-    def _mask(self, n_tokens: int) -> CausalMask:
-        run = self._layer.model_cache.current
-        return CausalMask(run.retentions[self._layer.index], run.offsets, n_tokens, None, False, 4)
-
-    def attend(
-        self, queries: mx.array, keys: mx.array, values: mx.array, scale: Any = None, **how: Any
-    ) -> mx.array:
-        stand_ins, mask = self._layer.update_and_fetch(keys, values), self._mask(keys.shape[2])
-        return self._attention(queries, *stand_ins, None, scale, mask, **how)
-
-    def extend(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array, CausalMask]:
-        mask = self._mask(keys.shape[2])
-        keys, values = map(fetched, self._layer.update_and_fetch(keys, values))
-        return keys, values, mask
-
-    def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
-        if self._layer.model_cache.shape.recent:  # Only attend() shows queries their exact tokens.
-            return False
-        return n_new > MOST_FUSED and cheaper(module, n_new, self._layer.size())
 
 
 class _Eager:
@@ -91,12 +63,12 @@ class _Eager:
 
 
 @functools.cache
-def _replaced(own_class: Any, override: Override, host: Host) -> type:
+def _replaced(own_class: Any, family: Family, host: Host) -> type:
     namespace = {
         "__module__": own_class.__module__,
         "host": host,
         "own_class": own_class,
-        "override": override,
+        "family": family,
         "argument_names": tuple(inspect.signature(own_class.__call__).parameters)[1:],
     }
     return type(own_class.__name__, (Replaced, own_class), namespace)
@@ -112,8 +84,8 @@ def replace(model: Any, host: Host) -> list[Replaced]:
     changed = []
     for module in model.modules():
         own_class: Any = type(module)
-        if not isinstance(module, Replaced) and (override := override_of(own_class, host)):
-            set_class(module, _replaced(own_class, override, host))
+        if not isinstance(module, Replaced) and (family := family_of(module, host)):
+            set_class(module, _replaced(own_class, family, host))
             changed.append(module)
     return changed
 

@@ -81,16 +81,20 @@ class RecurrentPass:
         """What each module has got so far."""
         self._parts: list[_Rows] = []
         long = rollback and n_tokens > rollback + MOST_REPLAYED
-        if lengths is not None or long or any(n < n_tokens for row in cuts for n in row):
-            plans = [*zip(lengths or [n_tokens] * len(offsets), map(tuple, cuts), strict=True)]
+        # Beside others, a row with no tokens holds zeros, which are no empty state for token ids.
+        fresh = [n == 0 and any(before.offsets or ()) for n in offsets]
+        cut = any(n < n_tokens for row in cuts for n in row)
+        if lengths is not None or long or cut or any(fresh):
+            counts = lengths or [n_tokens] * len(offsets)
+            plans = [*zip(counts, map(tuple, cuts), fresh, strict=True)]
             self._parts = [self._part(rows, *plans[rows.start]) for rows in ranges_alike(plans)]
 
-    def _part(self, rows: slice, n_tokens: int, cuts: tuple[int, ...]) -> _Rows:
+    def _part(self, rows: slice, n_tokens: int, cuts: tuple[int, ...], fresh: bool) -> _Rows:
         latest = n_tokens - self.rollback
         kept_from = max((n for n in (0, *cuts, n_tokens) if n <= latest), default=0)
         if kept_from < latest - MOST_REPLAYED:
             kept_from = latest
-        first = rows_of(self.before.arrays, rows)
+        first: Arrays = [None] * len(self.arrays) if fresh else rows_of(self.before.arrays, rows)
         states = {n: list(first) for n in sorted({0, kept_from, *cuts, n_tokens})}
         return _Rows(rows, n_tokens, kept_from, states)
 
