@@ -43,8 +43,10 @@ oldest=$(env/bin/python -c '
 from kvcache.spec.versions import TESTED
 print(*(f"{name}=={versions[0]}" for name, versions in TESTED.items()))')
 echo "== $oldest"
+$uv pip install -q --python env "kvcache[test] @ $wheel"
+$uv pip uninstall -q --python env mlx-vlm # It needs a newer MLX.
 # shellcheck disable=SC2086
-$uv pip install -q --python env "kvcache[test] @ $wheel" $oldest
+$uv pip install -q --python env "kvcache[lm] @ $wheel" $oldest
 cd "$root"
 "$scratch/env/bin/python" -m pytest -q -n auto -m "not real_model" \
   tests/{core/test_cache,step/test_attention,files/test_files,targets/test_targets}.py \
