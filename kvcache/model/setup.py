@@ -50,7 +50,8 @@ class Setup:
         if options.get("recent") and (profile.habits.chunked_layers or not profile.routed):
             raise ValueError(
                 f"`recent` cannot be honoured: the model attends by itself, because "
-                f"{profile.reason or 'it has chunked layers'}. Leave it out, and use 8 bits for the keys."
+                f"{profile.reason or 'it has chunked layers'}. Leave it out, and use 8 bits for "
+                "the keys."
             )
         if options.get("reserve") is not None:
             integer("reserve", options["reserve"], 1)

@@ -175,7 +175,7 @@ def test_the_served_model_has_its_adapter_under_every_name(saved, check, adapter
         check(saved(), tokens(5), client.ask(tokens(5), 2, logprobs=True, adapters=""), 2)
 
 
-@pytest.mark.parametrize("name", ["llama", "plamo3"], ids=["pooled", "own cache"])
+@pytest.mark.parametrize("name", ["llama", "deepseek_v41"], ids=["pooled", "own cache"])
 def test_a_model_that_was_retrained_meanwhile_reuses_nothing(saved, check, tmp_path, name):
     prompt = tokens(5)
     with served(save_tiny_model(tmp_path, name)) as client:
