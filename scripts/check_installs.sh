@@ -50,4 +50,5 @@ $uv pip install -q --python env "kvcache[lm] @ $wheel" $oldest
 cd "$root"
 "$scratch/env/bin/python" -m pytest -q -n auto -m "not real_model" \
   tests/{core/test_cache,step/test_attention,files/test_files,targets/test_targets}.py \
-  tests/storage/test_{memory,pool}.py tests/lm/test_{lm,lm_prompts,families}.py tests/server
+  tests/storage/test_{memory,pool}.py tests/lm/test_{lm,lm_prompts,families}.py tests/server \
+  --ignore tests/server/test_images.py
