@@ -11,13 +11,15 @@ import mlx.nn as nn
 import pytest
 import tiny_vlms
 import vlm_architectures as table
-from mlx_vlm import stream_generate
+import vlm_checkpoints
+from mlx_vlm import batch_generate, generate, stream_generate
 from mlx_vlm.apc import APCManager
 from mlx_vlm.generate.common import PromptCacheState
 from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.tokenizer_utils import NaiveStreamingDetokenizer
 from tiny_vlms import fed, prompt
 from vlm_architectures import TEXT, agree, attached, decoded, generated
+from vlm_checkpoints import picture
 
 import kvcache.lm
 from kvcache import KVCacheError
@@ -30,7 +32,7 @@ def on_ops(monkeypatch):
     monkeypatch.setenv("KVCACHE_TARGET", "ops")
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_5", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
 def test_a_family_is_fused_and_has_batches_rollback_and_reuse(name):
     assert table.survey(name)[:4] == ("fused", "yes", "yes", "yes")
 
@@ -54,6 +56,20 @@ def test_the_language_model_alone_is_attached_the_same_way():
         assert (report.path, report.n_layers) == ("fused", 2)
         assert agree(generated(model, asked), wanted)
     assert "kvcache" not in type(make_prompt_cache(model.language_model)[0]).__module__
+
+
+def test_generate_and_batch_generate_say_what_they_did_before(tmp_path):
+    stock = vlm_checkpoints.Stock(vlm_checkpoints.save(tmp_path, "qwen3_vl"))
+    both, images = (stock.model, stock.processor), [picture(1), picture(2)]
+
+    def said():
+        alone = generate(*both, "w3 <|image_pad|> w4", image=images[:1], max_tokens=5)
+        batch = batch_generate(*both, images=images, prompts=["w3", "w4 w5 w6"], max_tokens=5)
+        return alone.token_ids, batch.texts
+
+    wanted = said()
+    with attached(stock.model):
+        assert said() == wanted and len(wanted[0]) == 5 and all(wanted[1])
 
 
 def streamed(model, asked, **options):

@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -75,13 +76,18 @@ def test_a_template_that_takes_only_parts_is_given_text_as_one(tmp_path):
     assert tokenizer.apply_chat_template([{"role": "user", "content": "w4 w5"}]) == [4, 5]
 
 
-def test_a_seed_cuts_no_image_whose_tokens_see_each_other(saved):
+def test_no_chunk_or_hit_ends_in_an_image_whose_tokens_see_each_other(saved):
     folder, parts = saved("gemma3"), (TEXT[:20], picture(1), TEXT[:3], picture(2), TEXT[:20])
     with undrafted(folder, "--prefill-step-size", 8) as client:
         asker = Asker(client, Stock(folder))
         assert asker.ask(TEXT[:29], seed=1) == (0, 0)
         assert asker.ask(*parts, seed=1) == (16, 2)
         assert asker.ask(*parts, seed=1) == (64, 0)
+        assert asker.ask(*parts) == (0, 2)
+        store = client.models.loaded.drivers[0]  # As after an eviction, it finds only a part.
+        find = store.open
+        with mock.patch.object(store, "open", lambda key, *more: find(key[:42], *more)):
+            assert asker.ask(*parts) == (36, 1)
 
 
 def test_every_protocol_finds_the_same_image_and_bad_ones_are_refused(saved):
