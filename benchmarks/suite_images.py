@@ -2,12 +2,11 @@
 
 The engine runs Qwen3-VL-4B's shapes with random weights: text by mlx-lm, and images by mlx-vlm's
 processor and tower. The time starts with the rendered prompt and its ten PNG files in base64, so
-it has all but HTTP and the chat template. One side has the first nine turns stored, and the other
-nothing.
+it has all but HTTP and the chat template. One side has nothing stored. The other finds the first
+nine turns of that, and brings a tenth of its own.
 """
 
 import functools
-import itertools
 import json
 import statistics
 import sys
@@ -90,7 +89,7 @@ def run() -> Iterator[Result]:
         folder = vlm_checkpoints.save(Path(name), "qwen3_vl")
         settings = {"patch_size": PATCH, "size": {"shortest_edge": 16, "longest_edge": 2**24}}
         (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
-        engine = Engine(Settings({"max_bytes": sized("24GB", "8MB")}, drafts=False))
+        engine = Engine(Settings({"max_bytes": sized("12GB", "8MB")}, drafts=False))
         key, found = ModelKey(name), SimpleQueue[Any]()
         text, whole = models()
         with (
@@ -118,17 +117,18 @@ def _client(engine: Engine, key: ModelKey, found: Any) -> None:
 
 
 def measure(engine: Engine, key: ModelKey) -> Result:
-    own, namespaces = load_text(TextSource(key.model)), itertools.count()
+    own = load_text(TextSource(key.model))
     encode = functools.partial(own.tokenizer.encode, add_special_tokens=False)
-    urls = [screenshot(turn) for turn in range(TURNS)]
+    urls = [screenshot(turn) for turn in range(TURNS + 1)]
     shown = f"<|vision_start|>{own.processor.marker}<|vision_end|>"
-    turns = [f" {words(MESSAGE, turn)} {shown} {words(16, turn)}" for turn in range(TURNS)]
+    turns = [f" {words(MESSAGE, turn)} {shown} {words(16, turn)}" for turn in range(TURNS + 1)]
 
-    def first_token(n_turns: int, namespace: int) -> tuple[float, int, int]:
+    def first_token(last: int, namespace: int) -> tuple[float, int, int]:
         """The seconds, the tokens reused, and those of the prompt."""
-        events, text = SimpleQueue[Any](), words(SYSTEM, 99) + "".join(turns[:n_turns])
+        events, own_turns = SimpleQueue[Any](), [*range(TURNS - 1), last]
+        text = words(SYSTEM, 99) + "".join(turns[turn] for turn in own_turns)
         start = time.perf_counter()
-        tokens, images = own.processor.prompt(text, urls[:n_turns], encode)
+        tokens, images = own.processor.prompt(text, [urls[turn] for turn in own_turns], encode)
         request = Request(key, tokens, namespace=namespace, max_tokens=1, images=images)
         engine.submit(request, lambda event: events.put((event, time.perf_counter())))
         seen: dict[type, Any] = {}
@@ -141,9 +141,9 @@ def measure(engine: Engine, key: ModelKey) -> Result:
         return seen[Generated][1] - start, seen[Started][0].n_reused, len(tokens)
 
     rows = []
-    for _ in range(1 + repeats(ROUNDS)):  # The first compiles.
-        first_token(TURNS - 1, stored := next(namespaces))
-        rows.append((first_token(TURNS, stored), first_token(TURNS, next(namespaces))))
+    for namespace in range(1 + repeats(ROUNDS)):  # The first compiles.
+        cold = first_token(TURNS - 1, namespace)
+        rows.append((first_token(TURNS, namespace), cold))
     ours, peer = (statistics.median(row[side][0] for row in rows[1:]) * 1e3 for side in (0, 1))
     (_, n_reused, n_tokens), (_, n_cold, _) = rows[-1]
     assert not n_cold
