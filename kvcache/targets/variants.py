@@ -246,7 +246,10 @@ class Variants:
             columns = plan.spec.heads, n_queries, n_heads // plan.spec.heads
             outputs = [((n_splits, *columns, dim + 2), mx.float32)]
             merge = self.merge(variant, shape)
-        return Launch(kernel, (per_split, n_splits, 1), 32 * tiling.simdgroups, outputs, 1), merge
+        # Attention to lists has no register left for dividing the heads out of the first axis.
+        depth = plan.spec.heads if block else 1
+        groups = per_split // depth, n_splits, depth
+        return Launch(kernel, groups, 32 * tiling.simdgroups, outputs, 1), merge
 
     def merge(
         self, variant: AttentionVariant, shape: Sequence[int], recent: bool = False

@@ -34,8 +34,8 @@ METAL_FUNC Share share_of(const device int* plan, Shape shape, Place place) {
   // Every query has its own tokens, so a share lies within one query's columns.
   const uint n_shares = (share.group + KV_COLUMNS - 1) / KV_COLUMNS;
   const int first_head = place.x % n_shares * KV_COLUMNS;
-  share.head = place.x / n_shares / uint(shape[2]);
-  share.first_column = place.x / n_shares % uint(shape[2]) * share.group + first_head;
+  share.head = place.z;
+  share.first_column = place.x / n_shares * share.group + first_head;
   share.n_columns = min(KV_COLUMNS, share.group - first_head);
 #else
   const uint head_columns = share.group * shape[2];

@@ -17,6 +17,7 @@ SHAPES = {
     "MiniMax's index": partial(sparse_variants.choosing, 128, 4, summed=False, n_queries=64),
     "DeepSeek's tokens": partial(sparse_variants.chosen, plain(512, 64), 128, latent=True),
     "Qwen4's blocks": partial(sparse_variants.chosen, plain(256, 256, 8, 4), 12, 4, n_queries=64),
+    "qwen4_exp's blocks": partial(sparse_variants.chosen, plain(256, 256), 12, 4),
     "MiniMax's blocks": partial(sparse_variants.chosen, plain(128, 128), 16, 128, paged=False),
     "listed rows": partial(sparse_variants.taking, plain(64, 64)),
     "recent tokens": partial(sparse_variants.merging_recent, plain(128, 128)),
