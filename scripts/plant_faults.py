@@ -96,7 +96,7 @@ def is_caught(name: str, right: str, wrong: str, tests: str) -> bool:
         Path(folder, "build").symlink_to(ROOT / "build")  # Shares the compiled kernels.
         text = (ROOT / name).read_text()
         command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", f"tests/{tests}.py"]
-        environment = os.environ | {"PYTHONPATH": folder}
+        environment = os.environ | {"PYTHONPATH": folder, "KVCACHE_TEST_FULL": "1"}
         run = partial(subprocess.run, command, cwd=folder, env=environment, capture_output=True)
         if tests not in _passing and run().returncode:
             sys.exit(f"tests/{tests}.py fails with no fault planted.")
