@@ -121,6 +121,7 @@ class Ahead:
         guess, sequence = self._running
         start, stop = sequence.n_fed, min(ranks.least(sequence.next_stop(CHUNK)), len(guess.key))
         sequence.prefill(stop)
+        sequence.wait()
         self._metrics.ahead.inc(stop - start)
         if stop == len(guess.key):
             sequence.keep(sequence.caches)

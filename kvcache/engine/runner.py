@@ -9,6 +9,8 @@ from concurrent import futures
 from contextlib import contextmanager
 from operator import attrgetter
 
+import mlx.core as mx
+
 from ..errors import CacheOverflowError
 from ..lm.driver import Driver
 from ..model.images import ImageError
@@ -24,6 +26,7 @@ from .settings import Settings
 
 log = logging.getLogger("kvcache")
 by_age = attrgetter("number")
+_LARGE_CHUNK = 512
 _LEAST_PASS = 32  # A pass of fewer tokens takes about as long as one of so many.
 
 
@@ -94,12 +97,16 @@ class Runner:
             if sequence.n_fed in sequence.marks:
                 sequence.keep(sequence.caches, shared=sequence.marks.pop(sequence.n_fed))
                 self.changed = True
-        if logits is not None:
+        if logits is None:
+            sequence.wait()
+        else:
             self.changed = True
             sequence.send_after_prefill(logits, self.loaded.watch)
             if sequence.n_generated == 1:
                 self._metrics.first_token.observe(time.monotonic() - sequence.submission.arrived)
             self._go_on(sequence)
+        if n_fed >= _LARGE_CHUNK:
+            mx.clear_cache()  # The next chunks' temporaries have other sizes.
         return n_fed
 
     def _go_on(self, first: Sequence) -> None:

@@ -18,7 +18,6 @@ import mlx.core as mx
 from ..lm.batch_caches import BatchCache
 from ..lm.driver import Driver
 from ..model.images import ImagePrompt
-from ..spec.recurrence import NEAR
 from . import ranks
 from .device import DeviceWatch
 from .drafts import NOTHING, ContextDrafter, Draft, Rate
@@ -28,7 +27,6 @@ from .models import Loaded
 from .sampling import Draw, Sampler
 
 _GRID = 512
-_LARGE_CHUNK = 512
 _UNLIMITED = 2**62
 _DRAFT_MODEL_PRIOR = 0.7
 
@@ -197,7 +195,7 @@ class Sequence:
 
     def prefill(self, stop: int) -> mx.array | None:
         """Feed up to next_stop(). After the last token, give its logits."""
-        start, end = self.n_fed, len(self.tokens)
+        end = len(self.tokens)
         (main, *drafts), logits = self.caches, None
         for driver, cache in zip(self.drivers[1:], drafts, strict=True):
             if chunk := self.tokens[cache.offsets[0] : stop]:
@@ -208,14 +206,12 @@ class Sequence:
         elif chunk:
             decodes = stop == end or (self.grid and stop >= len(self.request.tokens))
             logits = main.forward(mx.array([chunk]), n_logits=int(decodes))
-        if stop == end and logits is not None:
-            return logits[0]
-        if stop - start > NEAR or end - stop > NEAR:
-            mx.eval([cache.pending() for cache in self.caches])
-        if stop - start >= _LARGE_CHUNK:
-            mx.clear_cache()  # The next chunk's temporaries have other sizes.
-        self.tell(Prefilling(stop, end))
-        return None
+        return logits[0] if stop == end and logits is not None else None
+
+    def wait(self) -> None:
+        """For the passes that prefill() has started."""
+        mx.eval([cache.pending() for cache in self.caches])
+        self.tell(Prefilling(self.n_fed, len(self.tokens)))
 
     def send_after_prefill(self, logits: mx.array, watch: DeviceWatch) -> None:
         """The next token of this choice, and the first of each that forks from it."""

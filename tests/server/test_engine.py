@@ -76,7 +76,7 @@ def test_events_come_in_their_order_and_errors_are_the_engines_own(saved, check,
             Listened(engine, Request(key, [96]))
         missing = Listened(engine, Request(ModelKey(str(tmp_path)), [3])).to_the_end()
     kinds = [type(event).__name__ for event in first.events]
-    assert kinds == ["Started", *["Prefilling"] * 2, *["Generated"] * 3, "Finished"]
+    assert kinds == ["Started", "Prefilling", *["Generated"] * 3, "Finished"]
     assert first.events[-1] == (0, "length") and first.events[1] == (16, 20)
     assert second.events[0] == (19, 0, "the last one is always computed", None)
     check(saved(), tokens(20), first.reply(), 3)
