@@ -18,15 +18,16 @@ def logits(model, *cuts):
     return mx.concatenate(parts, axis=1)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("pool", [{}, {"max_bytes": "16 MiB"}], ids=["contiguous", "paged"])
 @pytest.mark.parametrize("name", ["gemma3_text", "gemma3n", "deepseek_v3"])
-def test_a_ring_as_long_as_the_text_gives_the_stock_logits(build, name):
+def test_a_ring_as_long_as_the_text_gives_the_stock_logits(build, name, pool):
     model = build(name)
     stock = logits(model)
     attach(model, target="ops", **BITS)
     lost = mx.abs(logits(model) - stock).max()
-    for pool in {}, {"max_bytes": "16 MiB"}:
-        attach(model, target="ops", recent=100, **BITS, **pool)
-        assert mx.abs(logits(model, 3, 4, 84) - stock).max() < lost / 100
+    attach(model, target="ops", recent=100, **BITS, **pool)
+    assert mx.abs(logits(model, 3, 4, 84) - stock).max() < lost / 100
 
 
 def test_recent_is_refused_where_it_would_do_nothing(build):

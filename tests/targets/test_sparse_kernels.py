@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import pytest
 from emulator import metal_rules, proxy, sparse_variants
+from sweeps import one_in
 
 from kvcache.spec.formats import Format
 
@@ -25,7 +26,7 @@ SHAPES = {
 _checked = set()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", one_in(2, list(SHAPES)))
 def test_a_real_models_kernels_obey_metal_and_fit(shape):
     sources = SHAPES[shape]()
     assert sources
