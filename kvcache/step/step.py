@@ -123,10 +123,13 @@ class Step:
         return out
 
     def _cast_and_paced(self, call: Call, layer: int, arrays: Sequence[Any]) -> mx.array:
-        region = self._writing_ring(call, layer)
-        out = (call.fused or call).attend(region, *call.signature.cast(*arrays))
-        self._pace(out)
-        return cast_back(out, arrays[0])
+        region, casts = self._writing_ring(call, layer), call.signature.casts
+        out = (call.fused or call).attend(
+            region, *(call.signature.cast(*arrays) if casts else arrays)
+        )
+        if self.n_tokens > SHORT_TOKENS:
+            self._pace(out)
+        return cast_back(out, arrays[0]) if casts else out
 
     def _writing_ring(self, call: Call, layer: int) -> Any:
         """_region(), after noting that the call is about to write the layer's recent tokens."""

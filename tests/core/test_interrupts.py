@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import mlx.core as mx
 import pytest
@@ -179,3 +180,16 @@ def test_an_interrupt_on_the_kernels_does_too(kernels, tmp_path, other_thread):
     seen = set()
     for placement in CASES:
         assert sum(interrupt_cases(placement, seen, tmp_path, other_thread)), placement
+
+
+def test_a_trim_that_has_not_let_go_of_its_blocks_cannot_write_into_a_forks():
+    cache = step(Pool(**SHAPE, max_bytes=40 * PAGE, target="ops").open()[0], 40)
+    fork, store = cache.fork(), cache._store
+    interrupted = mock.patch.object(store, "deallocate", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        cache.trim(8)
+    with pytest.raises(KVCacheError, match="trim was interrupted"):
+        step(cache, 3, first=100)
+    cache.trim(0)
+    step(cache, 3, first=100)
+    assert_right(fork)
