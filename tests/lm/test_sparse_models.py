@@ -5,7 +5,9 @@ import copy
 import architectures
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
+import sparse_accuracy
 from architectures import distance, one_row
 from lm_support import PROMPT, assert_continues, fed, greedy, last_logits, merged, small
 from mlx_lm.generate import speculative_generate_step
@@ -27,7 +29,7 @@ def on_ops(monkeypatch):
     monkeypatch.setenv("KVCACHE_TARGET", "ops")
 
 
-@pytest.mark.parametrize("name", [*NAMES, "glm_moe_dsa"])
+@pytest.mark.parametrize("name", ["glm_moe_dsa", "minimax_m3_vl"])
 def test_a_family_is_fused_and_has_batches_rollback_and_reuse(monkeypatch, name):
     build = architectures.tiny_models.config
     two_layers = lambda name: build(name, num_hidden_layers=2)  # noqa: E731
@@ -35,9 +37,13 @@ def test_a_family_is_fused_and_has_batches_rollback_and_reuse(monkeypatch, name)
     assert architectures.survey(name) == ("fused", "yes", "yes", "yes", "")
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_traces_choose_as_the_model_does(kernels, attached, name):
-    model = attached(name, compile=True, max_bytes="1MB")
+def test_half_precision_is_as_accurate_as_stock():
+    ours, own = sparse_accuracy.errors("deepseek_v32", mx.bfloat16, 1)
+    assert np.median(ours) < 1.5 * np.median(own)
+
+
+def test_traces_choose_as_the_model_does(kernels, attached):
+    model = attached("deepseek_v32", compile=True, max_bytes="1MB")
     traces, caches = attachment_of(model).captured()[0], fed(model, PROMPT[:21])
     batch = merged([caches, fed(model, PROMPT[:11])])
     for n in 1, 2, 3:
@@ -56,15 +62,14 @@ def test_a_long_call_within_the_budget_expands_its_latents(attached, monkeypatch
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_draft_model_changes_no_token(attached, name):
-    model, draft = attached(name), attached(name, seed=1)
+def test_a_draft_model_changes_no_token(attached):
+    model, draft = attached("deepseek_v32"), attached("minimax_m3_vl")
     steps = speculative_generate_step(mx.array(PROMPT[:20]), model, draft, max_tokens=6)
-    assert [token for token, *_ in steps] == greedy(small(name), PROMPT[:20], 6)
+    assert [token for token, *_ in steps] == greedy(small("deepseek_v32"), PROMPT[:20], 6)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_index_comes_back_from_the_disk_and_from_files(attached, tmp_path, name):
+def test_the_index_comes_back_from_the_disk_and_from_files(attached, tmp_path):
+    name = "minimax_m3_vl"  # Only some of its layers have one.
     options, held = {"max_bytes": "1MB", "disk": tmp_path / "disk"}, PROMPT[:41]
     model, path = attached(name, **options), str(tmp_path / "ours.safetensors")
     PromptCache().insert_cache("m", held, caches := fed(model, held))

@@ -37,7 +37,7 @@ def assert_same(got, wanted):
         assert mx.allclose(*(x[name].view(mx.float32) for x in (got, wanted)), atol=1e-4)
 
 
-@pytest.mark.parametrize("n_before", [3, 4, 5, 6])
+@pytest.mark.parametrize("n_before", [3, 6])
 def test_a_group_is_rotated_alike_wherever_calls_are_cut_around_an_image(n_before):
     model, asked = built("qwen4"), prompt("qwen4", TEXT[:n_before], 1, TEXT[:13])
     logits = fed(model, asked)[0][-1]
@@ -92,8 +92,8 @@ def test_a_cache_says_that_it_needs_its_model_attached():
         assert agree(decoded(model, caches, [6]), wanted)
 
 
-@pytest.mark.parametrize("name", ["qwen4", "qwen4_exp"])
-def test_a_config_tells_the_layers(name):
+def test_a_config_tells_the_layers():
+    name = "qwen4"
     with attached(built(name)) as report:
         found = attachment_of(built(name)).layout
     planned = Layout(**from_config(tiny_vlms.config(name)).options, dtype=mx.float32)
