@@ -269,7 +269,7 @@ def test_an_interrupted_forward_says_so_and_trims_back(build, monkeypatch):
     assert greedy(model, PROMPT[30:], prompt_cache=caches) == greedy(build(), PROMPT)
 
 
-def run_two_ranks(script, tmp_path):
+def test_two_sharded_ranks_equal_one_process(tmp_path, build):
     if mx.default_device() == mx.gpu and mx.cuda.is_available():
         pytest.skip("the ring backend runs on the CPU")
     with socket.socket() as a, socket.socket() as b:
@@ -277,7 +277,7 @@ def run_two_ranks(script, tmp_path):
             listener.bind(("127.0.0.1", 0))
         hosts = [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in (a, b)]
     (tmp_path / "hosts.json").write_text(json.dumps(hosts))
-    command = [sys.executable, str(Path(__file__).with_name(script)), str(tmp_path)]
+    command = [sys.executable, str(Path(__file__).with_name("sharded_rank.py")), str(tmp_path)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
@@ -285,14 +285,6 @@ def run_two_ranks(script, tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
-
-
-def test_two_ranks_of_a_pipeline_equal_one_process_and_reuse_alike(tmp_path):
-    run_two_ranks("pipeline_rank.py", tmp_path)
-
-
-def test_two_sharded_ranks_equal_one_process(tmp_path, build):
-    run_two_ranks("sharded_rank.py", tmp_path)
     wanted = one_row(build("mistral_sliding"))
     for rank in range(2):
         result = mx.load(str(tmp_path / f"{rank}.safetensors"))

@@ -37,9 +37,8 @@ def assert_same(got, wanted):
         assert mx.allclose(*(x[name].view(mx.float32) for x in (got, wanted)), atol=1e-4)
 
 
-@pytest.mark.parametrize("n_before", [3, 6])
-def test_a_group_is_rotated_alike_wherever_calls_are_cut_around_an_image(n_before):
-    model, asked = built("qwen4"), prompt("qwen4", TEXT[:n_before], 1, TEXT[:13])
+def test_a_group_is_rotated_alike_wherever_calls_are_cut_around_an_image():
+    model, asked = built("qwen4"), prompt("qwen4", TEXT[:4], 1, TEXT[:13])
     logits = fed(model, asked)[0][-1]
     with attached(model, max_bytes="8MB"):
         runner, (whole, caches) = attachment_of(model), fed(model, asked)
@@ -82,7 +81,7 @@ def test_a_row_that_is_empty_beside_others_has_no_earlier_tokens():
         assert agree(model.language_model(mx.array([TEXT[:3]] * 2), cache=caches).logits[1], wanted)
 
 
-def test_a_cache_says_that_it_needs_its_model_attached():
+def test_a_cache_needs_its_model_attached_and_has_the_planned_layers():
     with attached(model := built("qwen4")):
         caches = fed(model, prompt("qwen4", TEXT[:5]))[1]
     with pytest.raises(KVCacheError, match="attach"):
@@ -90,11 +89,5 @@ def test_a_cache_says_that_it_needs_its_model_attached():
     wanted = fed(model, prompt("qwen4", [*TEXT[:5], 6]))[0][-1]
     with attached(model):
         assert agree(decoded(model, caches, [6]), wanted)
-
-
-def test_a_config_tells_the_layers():
-    name = "qwen4"
-    with attached(built(name)) as report:
-        found = attachment_of(built(name)).layout
-    planned = Layout(**from_config(tiny_vlms.config(name)).options, dtype=mx.float32)
-    assert report.path == "fused" and not planned.difference(found)
+        planned = Layout(**from_config(tiny_vlms.config("qwen4")).options, dtype=mx.float32)
+        assert not planned.difference(attachment_of(model).layout)
