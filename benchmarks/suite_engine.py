@@ -6,6 +6,7 @@ tokens that never repeat. Both sides are the same server, with the prompts alrea
 
 import contextlib
 import dataclasses
+import gc
 import importlib
 import itertools
 import json
@@ -90,6 +91,7 @@ def random_model(config: dict[str, Any]) -> Any:
 
 def time_passes(server: Any) -> None:
     """As the server does when it loads a model, but only now that the device is quiet."""
+    gc.freeze()  # The command does so too.
     loaded = server.engine.models.loaded
     loaded.costs = Costs(**timing.measure(loaded.drivers[0], batches=True))
 
@@ -107,6 +109,7 @@ def served(config: dict[str, Any], *flags: Any) -> Iterator[Any]:
             yield server
             for pool in server.engine.models.budget.pools():
                 pool.clear()  # Or it would all be written.
+    gc.unfreeze()
     clean()
 
 
