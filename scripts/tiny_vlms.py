@@ -61,6 +61,7 @@ _QWEN3_5 = {
 }
 _QWEN4 = _QWEN3_5 | {
     **{"indexer_n_heads": 16, "indexer_head_dim": 32, "indexer_budget": 8},
+    **{"indexer_kv_heads": 1, "indexer_compress_ratio": 4},
     **{"hc_count": 2, "hc_lowrank": 8, "output_gate_type": "sigmoid"},
 }
 _NGRAMS = {
