@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--keep", type=int, help="first tokens that the window never evicts")
     parser.add_argument("--key-bits", type=int, choices=(8, 4))
     parser.add_argument("--value-bits", type=int, choices=(8, 4))
+    parser.add_argument("--recent", type=int, help="with bits: newest tokens kept exact; use 64")
     args = parser.parse_args()
     for flag, value in (("--max-tokens", args.max_tokens), ("--window", args.window)):
         if value is not None and value < 1:
@@ -42,6 +43,7 @@ def main() -> None:
             keep=args.keep,
             key_bits=args.key_bits,
             value_bits=args.value_bits,
+            recent=args.recent,
         )
         print(report, end="\n\n")
         cache = make_prompt_cache(model)  # Optional: kept only to print its size.

@@ -48,6 +48,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], path
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_files_exist(page):
+    named = set(re.findall(r"[\w./-]+\.(?:py|h|metal|sh)\b", page.read_text("utf-8")))
+    named -= {"utils.h"}  # MLX's
+    assert [name for name in named if not is_source(name.removeprefix("../"))] == []
+
+
+def is_source(name):
+    """Pages name a file from the root, or from any folder of the package or the kernels."""
+    folders = ("kvcache", "metal_src", "examples", "benchmarks", "scripts", "tests")
+    return (ROOT / name).exists() or any(any((ROOT / f).rglob(name)) for f in folders)
+
+
 def output_of(command):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -62,14 +75,14 @@ def test_the_bare_loop():
 def test_the_example_that_generates():
     name = real_model.name()
     command = [sys.executable, ROOT / "examples/generate.py", "--model", name, "--max-tokens", "3"]
-    printed = output_of([*command, "--window", "40", "--key-bits", "8"])
+    printed = output_of([*command, "--window", "40", "--key-bits", "8", "--recent", "8"])
     reply = "The sky" if name == DOCUMENTED else r"\n{4}The"
     assert re.search(rf"{reply}.*\n\n[\d.]+ tokens/s, cache [\d.]+ MiB, target \w+", printed)
 
 
-def test_the_readme_shows_what_the_agents_print():
+def test_the_manual_shows_what_the_agents_print():
     printed = output_of([sys.executable, ROOT / "examples/agents.py"])
-    assert f"```text\n{printed}```" in (ROOT / "README.md").read_text("utf-8")
+    assert f"```text\n{printed}```" in (ROOT / "docs/pool.md").read_text("utf-8")
 
 
 def test_a_short_soak():

@@ -73,7 +73,6 @@ def test_reuse_changes_no_answer(target, real):
 
 
 def test_the_server(real, tmp_path):
-    pytest.importorskip("openai")
     from serving import server
 
     model, tokenizer, wanted = real
