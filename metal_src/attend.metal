@@ -1,4 +1,4 @@
-// Store a step's tokens and attend over storage where it lies. See docs/kernels.md.
+// Store a step's tokens and attend over storage where it lies. See docs/architecture.md.
 //
 // A threadgroup takes one split of one row's history, one KV head, and up to KV_COLUMNS columns.
 // With KV_SPLIT it writes partial softmaxes for merge.metal; without, each row is one split and

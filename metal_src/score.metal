@@ -1,4 +1,4 @@
-// Score a layer's index rows where they lie, and write each block's rank. See docs/kernels.md.
+// Score a layer's index rows where they lie, and write each block's rank. See docs/architecture.md.
 //
 // A threadgroup takes one split of one row's blocks, and the heads of a few queries as its columns.
 // A simdgroup takes 16 blocks at a turn, as the rows of a tile, and goes through their tokens.

@@ -24,7 +24,7 @@ class Tuning:
     """A bound on those calls' queries x heads x history, which the kernel's time follows."""
 
 
-# Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/kernels.md. Stock
+# Measured on Hopper, whose 132 cores hold four threadgroups each: see docs/testing.md. Stock
 # attention there does not split the history, so by estimate gathering wins from 170 queries.
 CUDA = Tuning(simdgroups=4, threadgroups=528, least_split=128, whole_row=1024, most_queries=128)
 

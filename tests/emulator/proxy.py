@@ -1,6 +1,6 @@
 """What a kernel would cost on an Apple GPU, estimated by compiling it for an AMD one.
 
-Both run 32 lanes on 32-bit registers, and LLVM compiles for both. See docs/kernels.md.
+Both run 32 lanes on 32-bit registers, and LLVM compiles for both. See docs/testing.md.
 """
 
 import re
