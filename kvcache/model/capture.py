@@ -41,6 +41,7 @@ class _TracedPass:
             like.habits,
             like.habits.shared_layers,
         )
+        self.recent = like.shape.recent
         self.slots, self.n_layers, self.runner = like.slots, like.n_layers, like.runner
         positions = step.positions if shifts is None else step.positions + shifts
         self.offset = positions if like.batched else positions[0]
@@ -91,8 +92,9 @@ class CapturedModel:
                 run.shifts and _array(run.shifts),
             )
             found = self._captured.try_replay(step, tokens, arrays, shifts, cache.batched)
-        except ValueError as error:  # Some models read their offset only for several tokens.
-            if tokens.shape[1] == 1 or "during function transformations" not in str(error):
+        except (ValueError, AttributeError, TypeError):
+            # Some models read their offset only for several tokens. A real fault shows again below.
+            if tokens.shape[1] == 1:
                 raise
             found, self._only_one_token = None, True
         finally:

@@ -47,6 +47,7 @@ class Pass:
         """Prepared by the first layer, which alone knows how many tokens the model really has."""
         self.updates: dict[int, Any] = {}
         """The layers that have been given their tokens."""
+        self.recent = cache.shape.recent
         self.special = self.habits.shared_layers
         """Those for which update_and_fetch() has more to decide."""
         self.drops_logits = False

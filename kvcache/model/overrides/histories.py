@@ -36,9 +36,10 @@ class LayerHistory:
         return keys, values, mask
 
     def extends(self, module: Any, n_new: int, cheaper: Callable[[Any, int, int], bool]) -> bool:
-        if self._layer.model_cache.shape.recent:  # Only attend() shows queries their exact tokens.
+        if n_new <= MOST_FUSED:
             return False
-        return n_new > MOST_FUSED and cheaper(module, n_new, self._layer.size())
+        recent = self._layer.model_cache.shape.recent  # Only attend() shows queries those tokens.
+        return not recent and cheaper(module, n_new, self._layer.size())
 
 
 class IndexedHistory(LayerHistory):
