@@ -13,7 +13,7 @@ from .engine.events import Event, Failed, Finished, FinishReason, Generated, Sta
 from .engine.request import ModelKey, Request, Sampling
 from .engine.settings import Settings
 from .lm.text import TextSource, load_text
-from .spec.arguments import flag, integer, token_ids
+from .spec.arguments import finite, flag, integer, token_ids
 
 
 class Reply:
@@ -29,16 +29,23 @@ class Reply:
         self.finish_reason: FinishReason | None = None
         self._llm, self._events = llm, SimpleQueue[Event]()
         self._error: Exception | None = None
+        self._reading = threading.Lock()
         self._generation = engine.submit(request, self._events.put)
 
     def __iter__(self) -> Iterator[int]:
         n_read = 0
-        while n_read < len(self.tokens) or self.finish_reason is None:
+        while self.finish_reason is None or n_read < len(self.tokens):
             if n_read < len(self.tokens):
                 yield self.tokens[(n_read := n_read + 1) - 1]
             elif self._error is not None:
                 raise self._error
             else:
+                self._wait_past(n_read)
+
+    def _wait_past(self, n_read: int) -> None:
+        """Another reader may have taken the event that this one came for."""
+        with self._reading:
+            if n_read == len(self.tokens) and not (self.finish_reason or self._error):
                 self._note(self._events.get())
 
     def _note(self, event: Event) -> None:
@@ -101,7 +108,8 @@ class LLM:
         seed: int | None = None,
     ) -> Reply:
         """Start a reply to text, tokens or chat messages, and return at once."""
-        if not (0 <= temperature < float("inf") and 0 <= top_p <= 1):
+        temperature, top_p = finite("temperature", temperature), finite("top_p", top_p)
+        if not (temperature >= 0 and 0 <= top_p <= 1):
             raise ValueError(
                 f"`temperature` must be 0 or more and `top_p` 0 to 1, not {temperature}, {top_p}."
             )
@@ -120,7 +128,12 @@ class LLM:
             return self.tokenizer.encode(prompt)
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
             return self.tokenizer.apply_chat_template(list(prompt), add_generation_prompt=True)
-        return token_ids(prompt).tolist()
+        try:
+            return token_ids(prompt).tolist()
+        except TypeError:
+            raise TypeError(
+                f"`prompt` must be text, or a list of tokens or of messages, not {prompt!r:.60}."
+            ) from None
 
     def close(self) -> None:
         """End the running replies with an error, write what is stored to `disk`, and unload."""

@@ -8,6 +8,7 @@ import mlx.core as mx
 from . import draft_model, ranks
 from .costs import MOST_TOKENS, Pace
 from .drafts import Draft
+from .errors import RequestError
 from .metrics import Metrics
 from .models import Loaded
 from .sampling import Draw
@@ -127,7 +128,7 @@ class RunningBatch:
             n_right, n_before = 0, len(row.tokens)
             while n_right < min(len(own), len(drawn) - 1) and drawn[n_right] == own[n_right]:
                 n_right += 1
-            row.send(drawn[: n_right + 1], draw)
+            _send(row, drawn[: n_right + 1], draw)
             self._metrics.drafted.inc(len(own))
             self._metrics.accepted.inc(len(row.tokens) - n_before - 1)
         cache.trim([n - len(row.tokens) + 1 for row, n in zip(rows, cache.offsets, strict=True)])
@@ -166,4 +167,12 @@ class RunningBatch:
             tokens: Any = ahead.tokens.tolist()
             for row, token, draw in zip(self.rows, tokens, ahead.draws, strict=True):
                 if not row.finished:
-                    row.send([token], draw)
+                    _send(row, [token], draw)
+
+
+def _send(row: Sequence, tokens: list[int], draw: Draw | None) -> None:
+    """A constraint that gives up leaves the caches sound, so the other rows go on."""
+    try:
+        row.send(tokens, draw)
+    except RequestError as error:
+        row.finished, row.failure = True, error.with_traceback(None)

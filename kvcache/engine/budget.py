@@ -91,6 +91,10 @@ class Budget:
         least = max(self._limit // 16, held) if pools else self._limit // 2
         while self._left() < least and self._take(least - self._left(), list(self.idle)):
             pass
+        self._hold_to_limit()
+
+    def _hold_to_limit(self) -> None:
+        """Or to as little more as the active pools' live pages need."""
         while True:
             try:
                 return self._divide(self._left(), may_shrink=True)
@@ -170,14 +174,15 @@ class Budget:
 
     @contextmanager
     def whole(self) -> Iterator[None]:
-        """For a lookup, let the active pools count on the whole budget. Nothing is allocated."""
-        before = {pool: pool.max_bytes for pool in self.active.values()}
+        """Let the active pools count on the whole budget. What the disk restores meanwhile stays.
+
+        Going back may wait for the disk, as for an eviction.
+        """
         self._divide(self.total)
         try:
             yield
         finally:
-            for pool, max_bytes in before.items():
-                pool.max_bytes = max_bytes
+            self._hold_to_limit()
 
     def has_room_for_state(self, n_running: int) -> bool:
         """For one more request's recurrent state, which lies outside the pools.

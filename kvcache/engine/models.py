@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from ..lm import loading
 from ..lm.driver import Copies, Driver
+from ..pool import Pool
 from ..spec.arguments import show_bytes
 from ..spec.retention import MAX_TOKENS
 from ..spec.sizes import memory_size
@@ -51,7 +52,7 @@ class Limits(NamedTuple):
 
     def check(self, request: Request) -> None:
         ids, biased = request.ids, request.penalties.logit_bias
-        if not ids.size or request.key[-1] < 0:
+        if not ids.size or request.key[-1] != ids[-1]:
             raise RequestError("A request needs a prompt, which ends in text.")
         extremes = [("The prompt", ids.min()), ("The prompt", ids.max())]
         extremes += [("logit_bias", end(biased)) for end in (min, max) if biased]
@@ -72,14 +73,13 @@ class Limits(NamedTuple):
 class Loaded:
     limits: Limits
     drivers: list[Driver]
-    """The model's, and its draft's."""
+    """The model's, and its draft's if that is of use."""
     n_batching: int
     """How many of those, from the first, can decode in batches."""
     costs: Costs | None
     """None if nothing is drafted."""
     widest: int
     """The most tokens in a row of a decoding pass that every rank could take back."""
-    uses_draft_model: bool
     watch: DeviceWatch
 
 
@@ -137,7 +137,7 @@ class Models:
             model = loading.load_shard(key.model, settings.pipeline, settings.trust_remote_code)
         else:
             model = loading.load_weights(key.model, key.adapter, settings.trust_remote_code)
-        draft = None if key.draft is None else loading.load_weights(key.draft)
+        draft = loading.load_weights(key.draft) if key.draft and settings.drafts else None
         tower = loading.Tower(key.model, settings.trust_remote_code, ranks.count())
         total, name = budget.spare(), (key.model, key.adapter)
         main = self._drive(model, name, settings.options, total)
@@ -146,7 +146,7 @@ class Models:
         drivers: dict[Hashable, Driver] = {name: main}
         if draft is not None:
             drivers["draft", key.draft] = self._drive_draft(draft, key, main.capacity, total)
-        budget.activate(total, {k: d.pool for k, d in drivers.items() if d.pool is not None})
+        budget.activate(total, _pools_of(drivers))
         log.info("%s; %s", main, self._memory_of(main))
         with budget.whole():
             for driver in drivers.values():
@@ -156,16 +156,21 @@ class Models:
             n_batching = len([*takewhile(self._can_batch, drivers.values())])
             costs = timing.costs_of(main, n_batching > 0) if settings.drafts else None
             widest = ranks.least(min(main.new_cache().most_drafts + 1, WIDTHS[-1]))
-            uses_draft = draft is not None and self._drivers[-1].new_cache().most_drafts > 0
+            uses_draft = bool(costs) and self._drivers[-1].new_cache().most_drafts > 0
         if not n_batching:
             log.info("Requests take their steps in turn, since this model cannot batch them.")
         if settings.drafts and not costs:
             log.info("Nothing is drafted, since the cache is too small or cannot be trimmed.")
         elif draft is not None and not uses_draft:
             log.warning("The draft model is not used, since its cache cannot take tokens back.")
+        if draft is not None and not uses_draft:
+            del drivers["draft", key.draft]
+            self._drivers.pop().close()
+            budget.park()
+            budget.activate(total, _pools_of(drivers))
         limits = Limits(key, main.vocabulary, main.capacity)
         watch = DeviceWatch([*budget.active.values()], self.copies)
-        return Loaded(limits, [*drivers.values()], n_batching, costs, widest, uses_draft, watch)
+        return Loaded(limits, [*drivers.values()], n_batching, costs, widest, watch)
 
     def _can_batch(self, driver: Driver) -> bool:
         """A draft model's rows must also take back different numbers of tokens."""
@@ -209,6 +214,10 @@ class Models:
         pool_options = None if settings.no_pool else pooled
         self._drivers.append(Driver(model, options, pool_options, self.copies, settings.late_bits))
         return self._drivers[-1]
+
+
+def _pools_of(drivers: dict[Hashable, Driver]) -> dict[Hashable, Pool]:
+    return {name: driver.pool for name, driver in drivers.items() if driver.pool is not None}
 
 
 def _one_step(driver: Driver) -> None:

@@ -72,8 +72,7 @@ class Runner:
         return [sequence for sequence in self.waiting if sequence.restoring]
 
     def drivers_for(self, sequence: Sequence) -> list[Driver]:
-        drafts = sequence.drafter and self.loaded.uses_draft_model
-        return self.loaded.drivers[: 2 if drafts else 1]
+        return self.loaded.drivers[: 2 if sequence.drafter else 1]
 
     def prefill(self) -> None:
         """About one chunk's worth for the shortest prompts, and always some for the oldest."""
@@ -235,9 +234,11 @@ class Runner:
             log.info("%s: paused for lack of room", sequence.request.name)
 
     def end(self, *sequences: Sequence) -> None:
-        """These are of one batch, and have told their listeners."""
+        """These are of one batch, and have told their listeners of all but a `failure`."""
         self._take_out(list(sequences))
         for sequence in sequences:
+            if sequence.failure is not None:
+                self.fail(sequence, sequence.failure)
             self.all.pop(sequence.number, None)
         for other in self.waiting:
             other.held_back = False
@@ -258,6 +259,7 @@ class Runner:
         if choices := self.choices_of(sequence.submission.number):
             sequence.tell(Failed(error))
         for choice in choices:
+            choice.failure = None
             self.end(choice)
 
     def outgrown(self, sequence: Sequence) -> None:

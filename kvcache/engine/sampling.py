@@ -63,6 +63,8 @@ class Sampler:
         self._matcher = request.constraint.matcher(vocabulary) if request.constraint else None
         self.constrained = self._matcher is not None
         """Then a draw needs the values of the tokens before it."""
+        self._vocabulary, self._problem = vocabulary, ""
+        """Why the constraint gave up. accept() raises it, as a draw is part of a shared step."""
         self.state = mx.random.key(seed) if settings.temperature >= _COLDEST else None
         """The random state after the last token that was sent."""
         self.plain = (
@@ -90,11 +92,15 @@ class Sampler:
     def _masks(self, guesses: Sequence[int]) -> list[np.ndarray]:
         if (matcher := self._matcher) is None:
             return []
-        masks = [matcher.mask()]
-        for guess in guesses:
-            if not matcher.advance(guess):
-                break
-            masks.append(matcher.mask())
+        try:
+            masks = [matcher.mask()]
+            for guess in guesses:
+                if not matcher.advance(guess):
+                    break
+                masks.append(matcher.mask())
+        except RequestError as error:
+            self._problem = self._problem or str(error)
+            return [np.full(-(-self._vocabulary // 32), -1, np.int32)]
         matcher.rollback(len(masks) - 1)
         return masks
 
@@ -159,5 +165,7 @@ class Sampler:
 
     def accept(self, token: int, draw: Draw) -> None:
         self.state = draw.state
+        if self._problem:
+            raise RequestError(self._problem)
         if self._matcher is not None and not self._matcher.advance(token):
             raise RequestError("No token is left that both the constraint and `logit_bias` allow.")

@@ -230,6 +230,7 @@ class Scheduler:
         return found[0]._replace(
             n_reused=ranks.least(found[0].n_reused),
             fits=ranks.everywhere(all(each.fits for each in found)),
+            fits_alone=all(each.fits_alone for each in found),
         )
 
     def _fits_alone(self, sequence: Sequence) -> bool:
@@ -245,7 +246,7 @@ class Scheduler:
         if self._follows_another(sequence):
             return sequence.let_go()
         while not (found := self._lookup(sequence, self._headroom(sequence))).fits:
-            if not self._fits_alone(sequence):
+            if not (ranks.everywhere(found.fits_alone) or self._fits_alone(sequence)):
                 return runner.outgrown(sequence)
             if self._budget.reclaim():
                 continue
@@ -333,7 +334,8 @@ class Scheduler:
             return {n: x for n, x in ends.items() if sequence.n_fed + _WORTH_SHARING < n < n_tokens}
         n_prompt = len(request.tokens)
         ends = {n_prompt: False, n_prompt - PROMPT_MARGIN: False} | ends
-        ends |= {found.n_matched: True} if found.reason == "differs" else {}
+        if branch := ranks.least(found.n_matched * (found.reason == "differs")):
+            ends[branch] = True
         return {at: x for n, x in ends.items() if (at := sequence.reusable(n)) > sequence.n_fed}
 
     def _announce(self, sequence: Sequence, found: Lookup, n_added: int) -> None:

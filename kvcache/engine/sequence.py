@@ -21,6 +21,7 @@ from ..model.images import ImagePrompt
 from . import ranks
 from .device import DeviceWatch
 from .drafts import NOTHING, ContextDrafter, Draft, Rate
+from .errors import RequestError
 from .events import Finished, FinishReason, Generated, Prefilling
 from .messages import Submission
 from .models import Loaded
@@ -50,6 +51,8 @@ class Sequence:
         """A step failed with it, so it runs alone and without a draft, and is not tried again."""
         self.tokens: list[int] = []
         self.finished = False
+        self.failure: RequestError | None = None
+        """Why it has finished in a batch, until its listener is told."""
         self.drivers: list[Driver] = []
         """While it runs: its model, and its draft if it uses one."""
         self.caches: list[BatchCache] = []
@@ -115,9 +118,9 @@ class Sequence:
         n_before = len(self.tokens)
         reason: FinishReason | None = None
         for token in tokens:
+            self.tokens.append(token)  # First, since the cache may hold it already.
             if draw is not None:
                 self.sampler.accept(token, draw)
-            self.tokens.append(token)
             if reason := "stop" if self._stops_at(token) else None if self.n_left else "length":
                 break
         sent = self.tokens[n_before:]

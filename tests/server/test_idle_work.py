@@ -1,6 +1,7 @@
 """The engine's part in computing a next turn ahead, and the engine as a Python class."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from serving import tokens
@@ -10,7 +11,7 @@ from kvcache import KVCacheError
 from kvcache.engine import ahead, scheduler
 from kvcache.engine.request import ModelKey, Penalties, Request
 from kvcache.engine.sequence import Sequence
-from kvcache.llm import LLM
+from kvcache.llm import LLM, Reply
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +86,13 @@ def test_the_engine_from_python(chatty):
         for bad in {"max_tokens": 0}, {"temperature": -1}, {"prompt": [10**6]}, {"prompt": ""}:
             with pytest.raises(ValueError):
                 llm.submit(**{"prompt": chat} | bad)
+        for name, bad in ("prompt", chat[0]), ("temperature", None):
+            with pytest.raises(TypeError, match=name):
+                llm.submit(**{"prompt": chat, name: bad})
+        with pytest.raises(ValueError, match="the token -2"):
+            llm.submit([1, -2])
+        shared, readers = llm.submit(chat, max_tokens=20), ThreadPoolExecutor(2)
+        assert len({*readers.map(Reply.text, [shared] * 2, timeout=20)}) == 1
     with pytest.raises(KVCacheError, match="stopped"):
         list(llm.submit(chat))
     with pytest.raises(TypeError, match="colour"):

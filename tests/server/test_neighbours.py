@@ -7,15 +7,19 @@ from types import SimpleNamespace
 import mlx.core as mx
 import psutil
 import pytest
+from chat_models import Forced
 from serving import tokens, until
-from test_engine import Listened, running
+from test_engine import Listened, n_prefilled, running
 
 from kvcache import Pool
 from kvcache.cli import serve
 from kvcache.disk.restore import Restoration
 from kvcache.engine import events, pressure
 from kvcache.engine.batches import RunningBatch
+from kvcache.engine.budget import Budget
+from kvcache.engine.errors import RequestError
 from kvcache.engine.request import ModelKey, Request
+from kvcache.lm.driver import Copies
 
 
 def endless(engine, key):
@@ -118,3 +122,60 @@ def test_the_wired_limit(monkeypatch, given, wired):
     else:
         serve._set_up_process(args)
     assert limits == [wired] * (wired is not None)
+
+
+@pytest.mark.parametrize("n_draft", [0, 3])
+@pytest.mark.parametrize("raises", [False, True], ids=["no token is left", "no mask"])
+def test_a_constraint_that_gives_up_costs_its_neighbours_nothing(
+    saved, check, monkeypatch, raises, n_draft
+):
+    def mask(matcher, usual=Forced.mask):
+        if raises and matcher.at == len(matcher.tokens):
+            raise RequestError("It is too complex.")
+        return usual(matcher)
+
+    monkeypatch.setattr(Forced, "mask", mask)
+    key, prompt = ModelKey(str(saved())), tokens(20)
+    doomed = Request(key, [5, 6] * 6, n=2, constraint=Forced([5, 6] * 2), n_draft=n_draft)
+    with running() as engine:
+        neighbour = Listened(engine, Request(key, prompt, max_tokens=12, n_draft=0))
+        heard = Listened(engine, doomed).to_the_end()
+        check(saved(), prompt, neighbour.to_the_end().reply(), 12)
+        assert n_prefilled(engine) == 20 + 12
+    assert ("too complex" if raises else "No token is left") in str(heard.events[-1].error)
+    assert heard.queue.empty()
+
+
+def test_what_is_restored_during_a_look_at_the_whole_budget_is_borrowed():
+    pool = Pool(n_layers=1, n_kv_heads=1, head_dim=64, max_bytes=2**20, grow=True)
+    budget = Budget(2**20, 2**16, 16, Copies(1))
+    budget.activate(2**20, {"model": pool})
+    with budget.whole():
+        restored = pool.open([1], reserve=500)
+    assert 500 * 256 < pool.max_bytes < 2**19
+    del restored
+    budget.rest()
+    assert pool.max_bytes == 2**16
+
+
+def test_a_request_that_waits_for_room_leaves_the_budget_alone(saved, monkeypatch):
+    """To raise it and lower it again would make every stream wait for the disk."""
+    key = ModelKey(str(saved()))
+    with running(options={"max_bytes": "100KiB"}) as engine:
+        stream = endless(engine, key)
+        monkeypatch.setattr(Budget, "whole", None)
+        late = Listened(engine, Request(key, tokens(70), max_tokens=1))
+        until(lambda: any(s.held_back for s in engine.scheduler.runner.waiting))
+        stream.generation.cancel()
+        assert late.to_the_end().events[-1] == (0, "length")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"drafts": False}, {"options": {"rollback": 0}}], ids=["off", "no rollback"]
+)
+def test_a_draft_model_that_is_not_used_takes_none_of_the_budget(saved, check, settings):
+    key, prompt = ModelKey(str(saved()), None, str(saved("gemma3_text"))), tokens(130)
+    options = settings.get("options", {}) | {"max_bytes": "160KiB"}
+    with running(**settings | {"options": options}) as engine:
+        heard = Listened(engine, Request(key, prompt, max_tokens=2)).to_the_end()
+    check(saved(), prompt, heard.reply(), 2)
