@@ -84,7 +84,7 @@ class Processor(ABC):
             )
         files, expansions, counts = _within_limits(urls), [], []
         for file in files:
-            expansions.append(self._expansion(file.size))
+            expansions.append(self._expansion(file))
             counts.append(expansions[-1].text.count(self.placeholder))
             if capacity is not None and sum(counts) >= capacity:
                 raise OverflowError(
@@ -105,13 +105,19 @@ class Processor(ABC):
             for file, x, at in zip(files, expansions, spans, strict=True)
         ]
 
-    def _expansion(self, size: tuple[int, int]) -> Expansion:
+    def _expansion(self, file: ImageFile) -> Expansion:
         import PIL.Image
 
-        if (known := self._expansions.get(size)) is None:
+        if (known := self._expansions.get(size := file.size)) is None:
             if len(self._expansions) >= _MOST_SIZES:
                 self._expansions.clear()
-            known = self._expansions[size] = self.expand(PIL.Image.new("RGB", size))
+            try:
+                known = self._expansions[size] = self.expand(PIL.Image.new("RGB", size))
+            except ValueError as error:
+                raise ValueError(
+                    f"{file.name} has {size[0]:,} x {size[1]:,} pixels, which the model's "
+                    f"processor refuses. Crop or scale it. {error}"
+                ) from None
         return known
 
     def _load(self, file: ImageFile) -> Any:
@@ -158,6 +164,10 @@ class LmProcessor(Processor):
 
     def process(self, image: Any) -> Any:
         return self._own(self.marker, images=[np.asarray(image)])[1][0]
+
+    def _load(self, file: ImageFile) -> Any:
+        """Prompts on disk were computed with transparency dropped, as mlx-lm drops it."""
+        return self.process(file.decoded(on_white=False))
 
     def digest(self, file: ImageFile) -> str:
         """Prompts on disk are stored under it. Those of an image on its side were left so."""
