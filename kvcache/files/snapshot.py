@@ -110,6 +110,9 @@ def converted(saved: Snapshot, layout: Layout) -> Snapshot:
             array = mx.zeros(records_shape(layout, seq_lens, layer), spec.format.record_dtype)
         elif (old_format := old.layers[source].format) != spec.format:
             array = spec.format.encode(*old_format.decode(array))
+            if (exact := old.recent_of.get(source)) is not None:
+                newest = spec.format.encode(*old.layers[exact].format.decode(saved.records[exact]))
+                array = _ending_in(array, seq_lens.layers[layer], newest, lens[exact])
         mx.eval(array)
         records.append(array)
     return replace(saved, layout=layout, seq_lens=seq_lens, records=records)
@@ -123,4 +126,18 @@ def _newest(records: mx.array, held: LayerLengths, wanted: LayerLengths) -> mx.a
     for row in range(len(held.held)):
         stop += sum(map(len, held.ranges(row)))
         parts.append(records[:, stop - sum(map(len, wanted.ranges(row))) : stop])
+    return mx.concatenate(parts, axis=1)
+
+
+def _ending_in(
+    records: mx.array, held: LayerLengths, ring: mx.array, in_ring: LayerLengths
+) -> mx.array:
+    """`records`, with each row's last ones taken from the ring, as far as both hold them."""
+    parts, start, ring_stop = [], 0, 0
+    for row in range(len(held.held)):
+        (kept, rest), n_exact = map(len, held.ranges(row)), len(in_ring.ranges(row)[1])
+        unbroken = kept + rest if held.oldest[row] <= held.retention.keep else rest
+        stop, ring_stop, n = start + kept + rest, ring_stop + n_exact, min(unbroken, n_exact)
+        parts += [records[:, start : stop - n], ring[:, ring_stop - n : ring_stop]]
+        start = stop
     return mx.concatenate(parts, axis=1)

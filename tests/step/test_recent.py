@@ -204,7 +204,11 @@ def test_quantizing_keeps_the_newest_tokens(kind):
     cache = new_cache(**plain, batch_size=2, target="ops")
     assert "recent" not in cache.options  # Plain rows are all exact.
     cache.append(0, *data.inputs([0, 0], 100)[1:], lengths=[100, 4])
+    given = [cache.read(0, row)[0][:, :, -RECENT:] for row in range(2)]
     cache = cache.quantized(4, 4, RECENT + 5).quantized(4, 4, RECENT).quantized(4, 4)
+    for other in cache.quantized(4, 4, RECENT + 5), cache.quantized(None, None):
+        for row, keys in enumerate(given):
+            assert mx.array_equal(other.read(0, row)[0][:, :, -RECENT:], keys)
     cache.trim([10, 1])
     data.feed(cache, [3, 3])
     assert "recent" not in cache.quantized(4, 4, 0).options
