@@ -117,6 +117,8 @@ class ImagePrompt:
         self._see_ahead = vision.see_ahead
         # Text alone can find the rows before the first image, so they are left to its code.
         self._cuts = [images[0].start] * vision.is_guest
+        if vision.see_ahead:  # Under their mask, text would not see its `recent` tokens exactly.
+            self._cuts = [edge for image in images for edge in (image.start, image.stop)]
         if grid:
             ends = map(self._outside, range(0, len(tokens), grid))
             self._cuts = sorted({*self._cuts, *ends})

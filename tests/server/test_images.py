@@ -90,6 +90,16 @@ def test_no_chunk_or_hit_ends_in_an_image_whose_tokens_see_each_other(saved):
             assert asker.ask(*parts) == (36, 1)
 
 
+def test_text_beside_such_an_image_sees_its_recent_tokens_after_a_hit_or_not(saved):
+    parts = TEXT[:5], picture(1), TEXT[:9]
+    with undrafted(saved("gemma3"), "--key-bits", 4, "--value-bits", 4, "--recent", 32) as client:
+        asker = Asker(client, None)
+        fresh = finish(asker.start(*parts, n_tokens=1, cache_salt="other"))
+        finish(asker.start(*parts[:2], TEXT[20:22], n_tokens=1))
+        hit = finish(asker.start(*parts, n_tokens=1))
+    assert hit.reused > 15 and hit.logprobs == pytest.approx(fresh.logprobs, abs=1e-4)
+
+
 def test_every_protocol_finds_the_same_image_and_bad_ones_are_refused(saved):
     url, words = url_of(picture(1)), " ".join(f"w{token}" for token in TEXT[:20])
     source = {"type": "base64", "media_type": "image/webp", "data": url.partition(",")[2]}
@@ -115,6 +125,7 @@ def test_every_protocol_finds_the_same_image_and_bad_ones_are_refused(saved):
         f"data:image/jpeg;base64,{base64.b64encode(jpeg[:-300]).decode()}": "Image 1 is damaged",
         "data:image/png;base64,AAAA": "must be one of PNG",
         url_of(picture(1, (48, 48))): "Up to image 1 it has 144 tokens",
+        url_of(picture(1, (600, 2))): "Image 1 has 600 x 2 pixels",
         "screenshot.png": "must be a data URL",
     }
     with undrafted(saved("qwen3_vl"), "--capacity", 100) as client:
