@@ -152,6 +152,14 @@ class Budget:
             self._divide(self._left())
         return not ranks.everywhere(not found)
 
+    def borrow_for_checkpoints(self, n_running: int) -> None:
+        """For a request that is about to be stored. Without one, a hybrid's rows are of no use."""
+        for pool in self.active.values():
+            stats = pool.stats()
+            wanted = stats["live_bytes"] + 2 * stats["state_bytes"] // n_running
+            while pool.max_bytes < wanted and self._find_more():
+                self._divide(self._left())
+
     def rest(self) -> None:
         """No request is running, so what they borrowed goes back."""
         if self._borrowed:

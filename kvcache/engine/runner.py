@@ -195,6 +195,7 @@ class Runner:
 
     def keep(self, sequence: Sequence) -> None:
         """Store what a running sequence has computed."""
+        self._budget.borrow_for_checkpoints(max(len(self.running()), 1))
         if (batch := self._batch_of(sequence)) is None:
             sequence.keep(sequence.caches)
         else:

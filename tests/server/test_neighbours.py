@@ -179,3 +179,13 @@ def test_a_draft_model_that_is_not_used_takes_none_of_the_budget(saved, check, s
     with running(**settings | {"options": options}) as engine:
         heard = Listened(engine, Request(key, prompt, max_tokens=2)).to_the_end()
     check(saved(), prompt, heard.reply(), 2)
+
+
+def test_a_hybrid_that_has_borrowed_all_its_room_can_still_end_in_a_checkpoint(saved, tmp_path):
+    key, history = ModelKey(str(saved("lfm2"))), tokens(88)
+    with running(options={"disk": tmp_path}, prompt_cache_bytes=0, drafts=False) as engine:
+        for turn in range(2):
+            heard = Listened(engine, Request(key, history, max_tokens=4)).to_the_end()
+            assert heard.events[0].n_reused == 91 * turn
+            history = [*history, *heard.reply().tokens, 3]
+            assert engine.rested.wait(30) and engine.models.budget.pools()[0].flush()
