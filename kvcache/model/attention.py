@@ -64,6 +64,12 @@ def routed(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
                 if new and layer in run.quarters:
                     mx.async_eval(out)
                 return out
+            stored = new is None and keys.arrays is None
+            if stored and (n_lacking := step.n_tokens - queries.shape[2]) > 0:
+                # Only attend() shows queries their recent tokens, and it takes one for each token.
+                padded = mx.pad(queries, [(0, 0), (0, 0), (n_lacking, 0), (0, 0)])
+                out = attention(padded, keys, values, cache, scale, mask, sinks, softcap, latent)
+                return out[:, :, n_lacking:]
         mask = mask.for_last(queries.shape[2]) if isinstance(mask, CausalMask) else mask
         return stock(queries, fetched(keys), fetched(values), cache, scale, mask, sinks)
 

@@ -109,9 +109,10 @@ class AttentionLayer(LayerCache):
             run.updates[index] = update if shared else None
             # A long call overwrites part of a ring before the next layer could attend to it.
             # With `recent`, the step keeps what it overwrote.
-            ring = shared and run.retentions[index].bounded and not run.recent
+            gathers = shared and not run.recent
+            ring = gathers and run.retentions[index].bounded
             overwritten = ring and (n_tokens > LEAST_SLACK or run.drops_logits)
-            if run.goes_unused(index, n_tokens) or overwritten or (shared and run.narrows):
+            if run.goes_unused(index, n_tokens) or overwritten or (gathers and run.narrows):
                 return update.fetch()
         return (update, stand_in) if run.routed else update.fetch()
 

@@ -49,6 +49,13 @@ def test_a_trace_follows_each_rows_positions(kernels):
         assert report.compiled and agree(generated(model, asked), wanted)
 
 
+def test_layers_that_share_keys_see_recent_tokens_with_fewer_queries_too():
+    model, asked = built("gemma4_shared"), prompt("gemma4_shared", TEXT[:25])
+    wanted = generated(model, asked)
+    with attached(model, key_bits=4, value_bits=4, recent=32):
+        assert agree(generated(model, asked, prefill_step_size=16), wanted)
+
+
 def test_the_language_model_alone_is_attached_the_same_way():
     model, asked = built("gemma4"), prompt("gemma4", TEXT[:9], 1, TEXT[:2])
     wanted = generated(model, asked)
