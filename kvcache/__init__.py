@@ -10,7 +10,7 @@ from .standalone import copy, kv_cache_copy, saxpy
 from .step.capture import capture
 from .step.step import Step
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CacheOverflowError",
     "KVCache",

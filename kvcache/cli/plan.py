@@ -133,8 +133,8 @@ def _recent_notes(formats: Mapping[str, _Format]) -> list[str]:
         return []
     ring = Layout(**layouts[0].options(), recent=_RECENT).nbytes(1) - layouts[0].nbytes(1)
     return [
-        f"With 4 bits, add --recent {_RECENT}: for {show_bytes(ring)} more in each row, it removes "
-        "most of their error."
+        f"With 4 bits, run with --recent {_RECENT}: for {show_bytes(ring)} more in each row, it "
+        "removes most of their error."
     ]
 
 

@@ -340,4 +340,4 @@ def test_sizes_in_millions_and_in_per_cent(plan, monkeypatch):
 def test_the_advice_on_recent_tokens_gives_their_size(plan):
     sizes = (KVCache(**SHAPE, key_bits=8, value_bits=4, recent=n).nbytes for n in (64, None))
     more = show_bytes(next(sizes) - next(sizes))
-    assert f"add --recent 64: for {more} more" in plan(LLAMA, "--context", "2k").text
+    assert f"run with --recent 64: for {more} more" in plan(LLAMA, "--context", "2k").text
