@@ -117,10 +117,10 @@ def resident_bytes(pid: int) -> int:
     return 1024 * int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)]))
 
 
-def soak(folder: Path, n_requests: int, n_clients: int, seed: int) -> list[str]:
+def soak(folder: Path, n_requests: int, n_clients: int, seed: int, max_bytes: int) -> list[str]:
     folders = {name: save_tiny_model(folder / name, name) for name in MODELS}
     uncached = {name: Uncached(path) for name, path in folders.items()}
-    flags = ["--model", folders[MODELS[0]], "--max-bytes", POOL_BYTES, "--prefill-step-size", 64]
+    flags = ["--model", folders[MODELS[0]], "--max-bytes", max_bytes, "--prefill-step-size", 64]
     n_waves = min(WAVES, max(n_requests // n_clients // len(MODELS), 1))
     shares = [len(range(i, n_requests, n_waves * n_clients)) for i in range(n_waves * n_clients)]
     faults, sizes = [], []
@@ -146,7 +146,7 @@ def soak(folder: Path, n_requests: int, n_clients: int, seed: int) -> list[str]:
                 f"wave {wave + 1}: pools {pools:,.0f} bytes, other arrays {sizes[-1][0]:,.0f}, "
                 f"resident {resident:,} after {now['model_loads_total']:.0f} loads"
             )
-            if now["bytes live"] or pools > POOL_BYTES or client.get("/health")[0] != 200:
+            if now["bytes live"] or pools > max_bytes or client.get("/health")[0] != 200:
                 faults.append(f"At rest after wave {wave + 1}: {now}")
     (arrays, resident), (last_arrays, last_resident) = sizes[:SETTLED][-1], sizes[-1]
     if last_arrays > arrays + POOL_BYTES / 4 or last_resident > 1.1 * resident:
@@ -164,10 +164,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--max-bytes", type=int, default=POOL_BYTES)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        faults = soak(Path(folder), args.requests, args.clients, args.seed)
+        faults = soak(Path(folder), args.requests, args.clients, args.seed, args.max_bytes)
     print(*faults[:20], f"{len(faults)} faults", sep="\n")
     sys.exit(bool(faults))
 
