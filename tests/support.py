@@ -80,7 +80,8 @@ def held(cache, layer=0, row=0):
 
 
 def active_memory():
-    gc.collect()
+    while gc.collect():  # A finalizer can let go of more.
+        pass
     mx.synchronize()
     return mx.get_active_memory()
 

@@ -21,6 +21,7 @@ from .costs import MOST_TOKENS, WIDTHS, Costs
 log = logging.getLogger("kvcache")
 _REPEATS, _PLAIN_STEPS, _HISTORY = 3, 6, 8
 _HOPELESS = 0.75  # of a pass for each token. Wider passes are then taken to cost as much.
+_LONGEST_SECONDS = 1.0  # Likewise after a pass this long, or loading could take minutes.
 
 _found: dict[str, Costs] = {}
 """In case the user's cache folder cannot be written."""
@@ -60,7 +61,8 @@ def measure(driver: Driver, batches: bool) -> dict[str, Any] | None:
             break
         n_tokens = n_rows * width
         seconds[n_tokens] = _timed(partial(_pass, own, mx.array(draw((n_rows, width)))))
-        if n_tokens >= 4 and seconds[n_tokens] > _HOPELESS * n_tokens * seconds[1]:
+        hopeless = n_tokens >= 4 and seconds[n_tokens] > _HOPELESS * n_tokens * seconds[1]
+        if hopeless or (n_tokens > 1 and seconds[n_tokens] > _LONGEST_SECONDS):
             break
     if len(seconds) < 2:
         return None
@@ -68,7 +70,7 @@ def measure(driver: Driver, batches: bool) -> dict[str, Any] | None:
     if not ranks.everywhere(not cache.replays):
         replay = _timed(partial(_pass, cache, mx.array(draw((1, width))), 1)) - seconds[width]
     plain = seconds[1]
-    if ranks.everywhere(cache.reserve(2 * _PLAIN_STEPS)):
+    if plain < _LONGEST_SECONDS / 4 and ranks.everywhere(cache.reserve(2 * _PLAIN_STEPS)):
         _plain_steps(cache)
         plain = min(ranks.from_first(_plain_steps(cache)), plain)
     passes = [round(each / plain, 3) for each in accumulate(seconds.values(), max)]

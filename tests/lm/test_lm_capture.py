@@ -18,7 +18,7 @@ def n_traces(model):
     ("name", "options"),
     [
         ("gemma3_text", {}),
-        ("gemma4_text", {}),
+        ("gemma4_text", {"changes": {"num_hidden_layers": 6}}),
         ("deepseek_v3", {}),
         ("lfm2", {"max_bytes": "1MB", "grow": True}),
         ("mamba2", {}),

@@ -77,6 +77,7 @@ def test_a_history_larger_than_a_piece_is_not_gathered_whole(attached, calls, mo
     model = attached("llama")
     view = make_prompt_cache(model)[1].view
     monkeypatch.setattr(forward, "piece_bytes", lambda: 20 * view.n_kv_heads * view.head_dim * 8)
+    calls.clear()  # Those of the probe.
     greedy(model, PROMPT, 1, prefill_step_size=20)
     assert calls == [0, "gather", 0, 1]
 
@@ -98,6 +99,7 @@ def test_a_wrapper_that_keeps_the_logits_after_all_gets_the_right_ones(target, a
 
 def test_passes_whose_logits_are_used_attend_in_every_layer(attached, calls):
     model, guide = attached("llama"), attached("llama", 1)
+    calls.clear()
 
     def guided(_, logits):
         return logits + last_logits(guide, PROMPT, make_prompt_cache(guide))
@@ -109,6 +111,7 @@ def test_passes_whose_logits_are_used_attend_in_every_layer(attached, calls):
 
 def test_speculation_skips_in_its_prompt_and_not_in_checking_drafts(attached, calls):
     models = attached("llama"), small("llama", 1)
+    calls.clear()
     steps = speculative_generate_step(mx.array(PROMPT), *models, num_draft_tokens=10)
     assert [next(steps)[0] for _ in range(3)] == greedy(small("llama"), PROMPT, 3)
     assert calls[:4] == [0, "gather", 0, 1]
@@ -116,6 +119,7 @@ def test_speculation_skips_in_its_prompt_and_not_in_checking_drafts(attached, ca
 
 def test_a_ragged_batch(attached, calls):
     generator, prompts = BatchGenerator(attached("llama"), max_tokens=3), [PROMPT, PROMPT[:25]]
+    calls.clear()
     replies = {uid: [] for uid in generator.insert(prompts)}
     while responses := generator.next_generated():
         for response in responses:

@@ -79,7 +79,7 @@ def test_the_server(real, tmp_path):
     mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(vars(model.args)))
-    with server(tmp_path, "--max-bytes", "32MB") as client:
+    with server(tmp_path, "--max-bytes", "32MB", "--no-drafts") as client:
         for n_reused in (0, 4):
             options = {"model": "default_model", "max_tokens": N, "temperature": 0}
             response = client.completions.create(prompt=TEXTS[0], **options)
