@@ -14,8 +14,11 @@ SOURCE = """def mean(values):
     return total / len(values)
 """
 REQUEST = f"Rename the function `mean` to `average`. Reply with the code only.\n```\n{SOURCE}```"
+START = "```python\ndef average"  # So small a model needs to be shown the way.
 
 with LLM(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
-    reply = llm.submit([{"role": "user", "content": REQUEST}], max_tokens=40)
-    print(reply.text())
+    chat = [{"role": "user", "content": REQUEST}]
+    prompt = llm.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    reply = llm.submit(prompt + START, max_tokens=40)
+    print(START + reply.text())
     print(f"{len(reply.tokens) / reply.n_passes:.2f} tokens per pass")
