@@ -44,8 +44,11 @@ def test_rows_with_and_without_images_decode_together_and_through_pauses(saved, 
         assert not client.models.loaded.drivers[0].why_uncaptured()
         asker = Asker(client, Stock(folder))
         with client.held():
-            links = [asker.start(*parts, n_tokens=40) for parts in prompts]
-            until(lambda: client.inbox.qsize() >= len(links))
+            links = []
+            for parts in prompts:  # In this order, since who pauses depends on it.
+                size = client.inbox.qsize() + 1
+                links.append(asker.start(*parts, n_tokens=40))
+                until(lambda size=size: client.inbox.qsize() >= size)
         for parts, link in zip(prompts, links, strict=True):
             asker.checked(parts, link)
         assert max(rows for rows, _ in shapes) > 1 and client.metrics()["pauses_total"]
