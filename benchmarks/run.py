@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -129,16 +130,22 @@ class _Part:
         running = self._process is not None and self._process.poll() is None
         return running and not Path(self._folder.name, "ready").exists()
 
-    def stop(self) -> None:
+    def signal(self, *numbers: int) -> None:
         """With the servers that it started, which would go on using the GPU."""
-        if self._process is not None and self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGTERM)
+        for number in numbers:
+            if self._process is not None and self._process.poll() is None:
+                os.killpg(self._process.pid, number)
+
+    def stop(self) -> None:
+        self.signal(signal.SIGTERM, signal.SIGCONT)
+        if self._process is not None:
             self._process.wait()
 
     def run(self, limit: float) -> dict[str, Any]:
         process = self._process
         if process is None or process.poll() is not None:
             process = self.start()
+        self.signal(signal.SIGCONT)
         try:
             process.communicate(b"\n", limit)
             failure = f"exit status {process.returncode}" if process.returncode else None
@@ -158,18 +165,19 @@ def _warm(parts: list[_Part], limit: float) -> None:
     while any(part.warming for part in parts) and time.perf_counter() - start < limit:
         time.sleep(0.2)
     for part in parts:
-        if part.warming:  # It would disturb the others, so it starts again when its turn comes.
-            part.stop()
+        if part.warming:  # It would disturb the others, so it goes on when its turn comes.
+            part.signal(signal.SIGSTOP)
     print(f"Warmed for {time.perf_counter() - start:.0f} s.", flush=True)
 
 
-def _collect(parts: list[_Part], limit: float) -> dict[str, Any]:
+def _collect(parts: list[_Part], limit: float) -> Iterator[dict[str, Any]]:
+    """A suite's results so far, after each of its parts."""
     start, rows, suite = time.perf_counter(), [], {"failure": None}
     for part in parts:
         found = part.run(limit)
         rows += found.get("rows", [])
         suite |= found | {"failure": found["failure"] or suite["failure"]}
-    return suite | {"rows": rows, "seconds": round(time.perf_counter() - start, 1)}
+        yield suite | {"rows": rows, "seconds": round(time.perf_counter() - start, 1)}
 
 
 def main() -> None:
@@ -197,8 +205,8 @@ def main() -> None:
     for name, own in tqdm(parts.items(), "Suites", disable=None):
         tqdm.write(f"\n{name:56} {'kvcache':>9} {'peer':>9}")
         sys.stdout.flush()
-        results[name] = _collect(own, args.limit)
-        path.write_text(json.dumps(results, indent=1))
+        for results[name] in _collect(own, args.limit):
+            path.write_text(json.dumps(results, indent=1))
     print(f"\nWrote {path}:", ", ".join(f"{n} {results[n]['seconds']} s" for n in parts))
     if failed := [f"{n} ({results[n]['failure']})" for n in parts if results[n]["failure"]]:
         sys.exit(f"These suites did not finish: {', '.join(failed)}.")
