@@ -111,13 +111,17 @@ def state_out(arenas: Arenas, block: int, specs: ArraySpecs) -> Copy:
     return _started(arenas, list(zip(shares, sizes, strict=True)), arenas.page_format)
 
 
+def as_records(layout: Layout, kind: int, data: mx.array) -> mx.array:
+    spec = layout.kinds[kind]
+    shape = layout.kind_of.count(kind), spec.heads, -1, spec.format.record_bytes
+    return data.reshape(shape).view(spec.format.record_dtype)
+
+
 def rows_in(
-    arenas: Arenas, kind: int, data: mx.array, stretches: Sequence[Stretch]
+    arenas: Arenas, kind: int, layers: mx.array, stretches: Sequence[Stretch]
 ) -> list[mx.array]:
-    """Returns the tickets to evaluate before the memory of `data` is written again."""
+    """Returns the tickets to evaluate before the memory of `layers` is written again."""
     spec, target, tickets = arenas.layout.kinds[kind], arenas.target, []
-    shape = arenas.layout.kind_of.count(kind), spec.heads, -1, spec.format.record_bytes
-    layers = data.reshape(shape).view(spec.format.record_dtype)
     moves = _layers(arenas, kind, stretches, inwards=True)
     for records, (arena, own) in zip(layers, moves, strict=True):
         source = target.adopt(records)

@@ -188,7 +188,8 @@ class Prefetcher:
             attempt = prefetch.restoration = Restoration(pool, key)  # First, to notice a clear().
             _, hashes, entries = self._entries(key, text)
             files = Files(entry for entry in entries if entry.name not in unusable)
-            if hashes is None or not pool.change(partial(attempt.plan, hashes, files, stop)):
+            planned = hashes is not None and pool.change(partial(attempt.plan, hashes, files, stop))
+            if not (planned and attempt.make_room()):
                 break
             writer.do(partial(writer.renew, [entry.name for entry in attempt.unread]))
             try:

@@ -50,7 +50,7 @@ class _Reading:
 class Restoration:
     """One attempt to bring a prefix into a pool. It holds it until it is closed or dropped.
 
-    It takes the pool's lock for one file at a time.
+    It takes the pool's lock only to copy one file in, or to swap one arena for a larger one.
     """
 
     def __init__(self, pool: BlockPool, key: Key) -> None:
@@ -60,7 +60,7 @@ class Restoration:
             self._registration = pool.register(self, [self._row, self._state])
         self._checkpoint: Checkpoint | None = None
         self._serials: dict[int, int] = {}
-        self.offset = 0
+        self.offset = self._n_finite = self._n_new_pages = 0
         self.unread: dict[Entry, list[int]] = {}
         """The files to read, each with the blocks to take from it."""
 
@@ -68,7 +68,7 @@ class Restoration:
         """Hold what memory has of the longest hit, if the sequence could then reach `stop`."""
         pool, blocks = self._pool, self._pool.blocks
         self._hashes, survey = hashes, Survey(pool.index.stored(self._key, hashes.text), files)
-        self.offset = offset = survey.found().n_tokens
+        self.offset = self._n_finite = offset = survey.found().n_tokens
         reads = survey.reads(offset)
         columns = [np.full(n_blocks(offset), NONE, np.int64) for _ in self._row.tables]
         for kind, column in enumerate(columns):
@@ -88,8 +88,12 @@ class Restoration:
         for table, column in zip((*self._row.tables, self._state.tables[0]), columns, strict=True):
             table.blocks = column
             blocks.refer(real(column))
-        self.unread = reads
-        return pool.spare_room(n_new)
+        self.unread, self._n_new_pages = reads, n_new
+        return True
+
+    def make_room(self) -> bool:
+        self._pool.grow_for(self._n_new_pages)
+        return self._pool.change(partial(self._pool.spare_room, self._n_new_pages))
 
     def _n_pages(self, entry: Entry) -> int:
         """Of one of a file's blocks."""
@@ -123,7 +127,10 @@ class Restoration:
                     )
                     return entry
                 left, done = min(deadline - time.monotonic(), GRACE), done + entry.n_bytes
-                if cancelled() or not self._pool.change(partial(self._copy_in, reading, head)):
+                data = reading.buffer if entry.kind == STATE else self._screened(reading)
+                if cancelled() or not self._pool.change(
+                    partial(self._copy_in, reading, head, data)
+                ):
                     break
                 progress.reached(done)
         return None
@@ -185,7 +192,16 @@ class Restoration:
         head.compare([*map(result, reading.checksums)])
         return head
 
-    def _copy_in(self, reading: _Reading, head: Head) -> bool:
+    def _screened(self, reading: _Reading) -> mx.array:
+        """A file's records. Older versions of the package wrote rows that are not finite, too."""
+        entry, layout = reading.entry, self._pool.arenas.layout
+        records = copies.as_records(layout, entry.kind, reading.buffer[: self._n_bytes(entry)])
+        flawed = entry.first + finite.flawed_tokens(records, layout.kinds[entry.kind].format)
+        taken = np.isin(flawed // BLOCK_TOKENS, self.unread[entry])
+        self._n_finite = int(flawed[taken].min(initial=self._n_finite))
+        return records
+
+    def _copy_in(self, reading: _Reading, head: Head, data: mx.array) -> bool:
         """Returns False if live caches have taken the room meanwhile."""
         entry, arenas, blocks = reading.entry, self._pool.arenas, self._pool.blocks
         numbers, size = self.unread[entry] or [0], self._n_pages(entry)
@@ -193,7 +209,7 @@ class Restoration:
             return False
         if entry.kind == STATE:
             self._state.tables[0].put(made := {0: blocks.allocate(size, BYTES)})
-            arenas.copy_in(made[0], reading.buffer)
+            arenas.copy_in(made[0], data)
             tag, specs = blocks.tags(np.array([made[0]])).item(), head.label.arrays
             self._checkpoint = Checkpoint(self.offset, tag, copies.specs_from_json(specs))
         else:
@@ -203,7 +219,6 @@ class Restoration:
                 copies.Stretch(block, at - entry.first, min(BLOCK_TOKENS, self.offset - at))
                 for at, block in ((number * BLOCK_TOKENS, block) for number, block in made.items())
             ]
-            data = reading.buffer[: head.n_bytes]
             reading.tickets = copies.rows_in(arenas, entry.kind, data, stretches)
         self._serials |= dict.fromkeys(made.values(), entry.serial)
         del self.unread[entry]
@@ -216,7 +231,7 @@ class Restoration:
             n[0] for e, n in self.unread.items() if n and not tables[e.kind].retention.bounded
         ]
         read = min([self.offset, *(number * BLOCK_TOKENS for number in missing)])
-        end = finite.n_tokens(pool, [table.blocks.tolist() for table in tables], read)
+        end = min(read, self._n_finite)
         states = [c for c in [self._checkpoint] if c and c.offset == end]
         sound = [checkpoint for checkpoint in states if finite.is_finite(pool, checkpoint)]
         pool.arenas.errors.confirm()

@@ -95,6 +95,17 @@ class Format:
         )
         return keys, values
 
+    def floats(self, records: mx.array) -> list[mx.array]:
+        """The parts of records that may not be finite: elements, or for codes their row's scale."""
+        if not self.quantized:
+            return [records]
+        return [
+            records[..., side.data].view(self.dtype)
+            if side.bits is None
+            else records[..., side.scales][..., :2].view(mx.bfloat16)
+            for side in self.sides
+        ]
+
 
 @dataclass(frozen=True)
 class Opaque:

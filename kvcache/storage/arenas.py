@@ -61,7 +61,7 @@ class Arenas:
         require_memory(n_pages * geometry.page_bytes, n_pages * geometry.arena_page_bytes, _ADVICE)
         self.target = targets.for_pool(target, layout, [p.piece_tokens for p in geometry.packings])
         self.page_format = Opaque(geometry.arena_page_bytes, layout.kinds[0].format.record_dtype)
-        self.allocations = [self._allocate(n_pages) for _ in range(geometry.n_arenas)]
+        self.allocations = [self.allocate(n_pages) for _ in range(geometry.n_arenas)]
         self.regions = [
             self.target.paged_region(self.allocations[place.arena], place.member)
             for place in geometry.places
@@ -87,7 +87,7 @@ class Arenas:
     def nbytes(self) -> int:
         return self.blocks.n_pages * self.geometry.page_bytes
 
-    def _allocate(self, n_pages: int) -> Allocation:
+    def allocate(self, n_pages: int) -> Allocation:
         return self.target.allocate(n_pages, 1, self.page_format)
 
     def submit(self, outputs: Sequence[mx.array] = ()) -> None:
@@ -112,12 +112,19 @@ class Arenas:
             size = int(size / step)
         return size
 
+    def size_for(self, n_pages: int) -> int:
+        """The size at which so many more pages evict nothing, or as little as the budget allows."""
+        blocks = self.blocks
+        if n_pages <= blocks.free_pages:
+            return blocks.n_pages
+        return max(self.rung(blocks.used_pages + n_pages), blocks.n_pages)
+
     def make_room(self, n_pages: int) -> None:
         """Grow rather than evict. Where the machine is short of memory, eviction has to do."""
         blocks = self.blocks
-        if n_pages > blocks.free_pages and blocks.n_pages < blocks.max_pages:
+        if (size := self.size_for(n_pages)) > blocks.n_pages:
             try:
-                self.resize(max(self.rung(blocks.used_pages + n_pages), blocks.n_pages))
+                self.resize(size)
             except DeviceMemoryError:
                 if n_pages > blocks.n_pages - blocks.live_pages:
                     raise
@@ -141,10 +148,9 @@ class Arenas:
 
     def resize(self, n_pages: int) -> None:
         """To no fewer pages than are live. An interrupt leaves some arenas larger than needed."""
-        blocks, page = self.blocks, self.geometry.arena_page_bytes
+        blocks = self.blocks
         if n_pages > blocks.n_pages:
-            extra = (n_pages - blocks.n_pages) * self.geometry.page_bytes + blocks.n_pages * page
-            require_memory(extra, n_pages * page, _ADVICE)
+            self.require_memory_for(n_pages)
         elif n_pages < blocks.n_pages:
             blocks.evict_down_to(n_pages)
             moves = blocks.moves_below(n_pages)
@@ -153,16 +159,29 @@ class Arenas:
             blocks.resize(n_pages, moves)
         for allocation in self.allocations:
             if allocation.n_strips != n_pages:
-                self._reallocate(allocation, n_pages)
+                self.swap(allocation, self.allocate(n_pages))
+                self.free_swapped()
         if n_pages > blocks.n_pages:
             blocks.max_pages = max(blocks.max_pages, n_pages)
             blocks.resize(n_pages)
 
-    def _reallocate(self, old: Allocation, n_pages: int) -> None:
-        new, run = self._allocate(n_pages), Run(0, 0, self.blocks.n_pages, 1)
+    def require_memory_for(self, n_pages: int) -> None:
+        """To grow to this size, with one old arena beside the new ones."""
+        page = self.geometry.arena_page_bytes
+        if sizes := [arena.n_strips for arena in self.allocations if arena.n_strips < n_pages]:
+            extra = sum(n_pages - size for size in sizes) + max(sizes)
+            require_memory(extra * page, n_pages * page, _ADVICE)
+
+    def swap(self, old: Allocation, new: Allocation) -> None:
+        """Give an arena the memory of `new`, and start to copy its pages there."""
+        run = Run(0, 0, self.blocks.n_pages, 1)
         self.target.transfer(old, new, [(run, run)], 1, self.page_format)
-        mx.eval(new.buffer, new.ticket)
+        mx.async_eval(new.buffer, new.ticket)  # If there is no such memory, `old` stays as it is.
         old.buffer, old.whole, old.ticket, old.old_ticket = new.buffer, new.whole, new.ticket, None
+
+    @staticmethod
+    def free_swapped() -> None:
+        """Wait for a swap() of this thread's. It needs no lock."""
         mx.synchronize()
         mx.clear_cache()  # MLX would keep the old buffer for a request of its size.
 
@@ -217,7 +236,7 @@ class Arenas:
     def copy_out(self, block: int) -> list[Allocation]:
         """The reverse of copy_in(): a copy of each arena's share."""
         pages = self.blocks.pages_of(block).tolist()
-        copies = [self._allocate(len(pages)) for _ in self.allocations]
+        copies = [self.allocate(len(pages)) for _ in self.allocations]
         self._transfer(self.allocations, copies, [(page, i) for i, page in enumerate(pages)])
         return copies
 

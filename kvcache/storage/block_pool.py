@@ -12,6 +12,8 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -20,6 +22,7 @@ import numpy as np
 from ..errors import CacheOverflowError, DeviceMemoryError
 from ..spec.device import refuse_transforms
 from ..spec.origin import Origin
+from ..targets.base import Allocation
 from .arenas import Arenas
 from .block_table import BlockTable
 from .blocks import NO_BLOCKS
@@ -141,6 +144,30 @@ class BlockPool:
         with suppress(DeviceMemoryError):
             self.arenas.make_room(n_pages)
         return n_pages <= blocks.room_below(priority) - (blocks.max_pages - blocks.n_pages)
+
+    def grow_for(self, n_pages: int) -> None:
+        """Without the lock: grow as make_room() would, while other threads' caches go on.
+
+        Fresh memory is slow to touch, so each arena is zeroed before the lock is taken for it.
+        """
+        arenas, blocks = self.arenas, self.blocks
+        with self.lock, self.changing():
+            before, size = blocks.n_pages, arenas.size_for(n_pages)
+
+        def wanted() -> bool:
+            return blocks.n_pages == before < size <= blocks.max_pages
+
+        def swap(old: Allocation, new: Allocation) -> None:
+            if wanted():
+                arenas.swap(old, new)
+
+        with suppress(DeviceMemoryError):
+            arenas.require_memory_for(size)
+            for arena in takewhile(lambda _: wanted(), arenas.allocations):
+                mx.eval((larger := arenas.allocate(size)).buffer)
+                self.change(partial(swap, arena, larger))
+                arenas.free_swapped()
+            self.change(lambda: arenas.resize(size if wanted() else blocks.n_pages))
 
     def origin(self, namespace: Hashable) -> Origin:
         return Origin.now(self.weights, namespace=namespace, pool=self._name, epoch=self._epoch)

@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from ..spec.formats import Format
 from ..spec.retention import BLOCK_TOKENS
 from ..targets.plan import Plan, RowPlan
 from .arenas import Arenas
@@ -19,6 +20,11 @@ _LEAST_BYTES, _MOST_BYTES = 2**18, 2**25  # that are read at a time. In between,
 def _flaws(arrays: Iterable[mx.array], axes: Sequence[int] | None = None) -> mx.array:
     """Not zero where something is not finite, since only a finite number times zero is zero."""
     return sum(((x * 0).sum(axes) for x in arrays), mx.array(0.0))
+
+
+def flawed_tokens(records: mx.array, record_format: Format) -> np.ndarray:
+    """Where [layers, heads, tokens, record], outside any pool, have a row that is not finite."""
+    return np.flatnonzero(np.array(_flaws(record_format.floats(records), (0, 1, 3))))
 
 
 def _flaws_in_blocks(
@@ -38,7 +44,7 @@ def n_tokens(pool: BlockPool, blocks: Sequence[Sequence[int]], stop: int) -> int
 
     That row need not be the one that overflowed: a mask does not stop a NaN, so in later layers
     it spoils earlier tokens of its chunk too. `blocks` are by kind and then by number. Only those
-    that are new to the index are read, and the lock is taken for a few at a time.
+    that are new to the index are read, a few at a time.
     """
     arenas, layout = pool.arenas, pool.arenas.layout
     at_once = min(max(arenas.nbytes // 32, _LEAST_BYTES), _MOST_BYTES)
