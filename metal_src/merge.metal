@@ -1,9 +1,14 @@
 // Merge the partial softmaxes of a row's splits, in a fixed order. A threadgroup takes KV_SLICE
 // elements of one query's output, so that a wide head costs threadgroups rather than registers.
 //
-// With KV_RECENT, the splits of a second sweep, over the layer's recent tokens, join them.
+// With KV_RECENT, the splits are those of a layer's codes, and the query's recent tokens join them
+// here. With KV_STORES further threadgroups put the call's tokens in the ring, and with KV_ENCODES
+// among the codes too. So such a layer takes no more launches than one that has only codes.
 #include "placement.h"
 #include "softmax.h"
+#if KV_RECENT
+#include "recent.h"
+#endif
 
 namespace kv {
 
@@ -42,18 +47,87 @@ KERNEL_BODY {
   THREADGROUP_ARRAY float merged[KV_SIMDGROUPS * (KV_SLICE + 2)];
   const int lane = thread_index_in_simdgroup;
   const int simdgroup = simdgroup_index_in_threadgroup;
-  const int64_t n_columns = threadgroups_per_grid.x;
+  // Partials are [splits, KV heads, queries, group, dim + 2].
+  const int n_heads = partials_shape[1];
+  const int n_queries = partials_shape[2];
+  const int group = partials_shape[3];
+  const int n_columns = n_heads * n_queries * group;
   const int column = threadgroup_position_in_grid.x;
   const int row = threadgroup_position_in_grid.y;
   const int slice = threadgroup_position_in_grid.z * KV_SLICE;
-  const int64_t offset = int64_t(column) * (KV_DIM + 2);
+#if KV_STORES
+  // Past the columns, a simdgroup stores one side of one head's token.
+  const int task = (column - n_columns) * KV_SIMDGROUPS + simdgroup;
+  const int place = column < n_columns ? column / group : task / 2;
+#else
+  const int place = column / group;
+#endif
+  const int head = place / n_queries;
+  const int query = place % n_queries;
+
+#if KV_RECENT
+  kv::stamp(next_ring_ticket, thread_position_in_grid);
+  const int start = kv::plan_row(ring_plan, row)[kv::START];
+  const bool is_real = query < kv::plan_row(ring_plan, row)[kv::COUNT] && head < n_heads;
+  kv::Recent recent;
+  recent.records = kv::readable(ring);
+#if KV_PAGED
+  recent.ring = kv::open_sequence(ring_plan, row, head, ring_pages, ring_pages_shape, ring_member);
+#else
+  recent.ring = kv::open_sequence(ring_plan, row, head, ring_shape);
+#endif
+#endif
+#if KV_ENCODES
+  kv::stamp(next_ticket, thread_position_in_grid);
+#endif
+#if KV_STORES
+  recent.start = start;
+  recent.inputs[0] = {keys + kv::row_offset(keys_strides, row, head, 0), keys_strides[3]};
+  recent.inputs[1] = {values + kv::row_offset(values_strides, row, head, 0), values_strides[3]};
+  recent.token_strides[0] = keys_strides[2];
+  recent.token_strides[1] = values_strides[2];
+  if (column >= n_columns) {
+    if (!is_real || slice > 0) {
+      return;
+    }
+    device uint8_t* exact = kv::writable(ring) + kv::locate_in_ring(recent.ring, start + query) * kv::RING_RECORD;
+#if KV_ENCODES
+#if KV_PAGED
+    const kv::Sequence codes = kv::open_sequence(plan, row, head, table, table_shape, member);
+#else
+    const kv::Sequence codes = kv::open_sequence(plan, row, head, storage_shape);
+#endif
+    // The plan of the codes stands as far back as the ring reaches.
+    const int position = kv::plan_row(plan, row)[kv::START] + ring_plan[kv::SPAN] + query;
+    device uint8_t* record = kv::writable(storage) + kv::locate(codes, position) * KV_RECORD;
+#endif
+    if (task % 2 == 0) {
+      const kv::Strided key = kv::recent_row<0>(recent, start + query);
+      kv::store_row<kv::RingKeys>(exact, key.first, key.stride, lane);
+#if KV_ENCODES
+      kv::store_row<kv::Keys>(record, key.first, key.stride, lane);
+#endif
+    } else {
+      const kv::Strided value = kv::recent_row<1>(recent, start + query);
+      kv::store_row<kv::RingValues>(exact, value.first, value.stride, lane);
+#if KV_ENCODES
+      kv::store_row<kv::Values>(record, value.first, value.stride, lane);
+#endif
+    }
+    return;
+  }
+#endif
 
   kv::Partial<KV_SLICE> partial = kv::without_value<KV_SLICE>(NO_SCORE, 0.0f);
+  const int64_t offset = int64_t(column) * (KV_DIM + 2);
   kv::add_splits(partial, partials + offset, kv::plan_row(plan, row), n_columns, slice, simdgroup, lane);
 #if KV_RECENT
-  // From the last simdgroup, which has had the fewest.
-  const int turn = KV_SIMDGROUPS - 1 - simdgroup;
-  kv::add_splits(partial, recent_partials + offset, kv::plan_row(recent_plan, row), n_columns, slice, turn, lane);
+  if (is_real) {
+    const int64_t at = kv::row_offset(queries_strides, row, head * group + column % group, query);
+    const kv::Strided own = {queries + at, queries_strides[3]};
+    const int oldest = max(start + query + 1 - ring_plan[kv::SPAN], 0);
+    kv::add_recent(partial, recent, own, kv::scoring_of(plan), start + query - simdgroup, oldest, slice, lane);
+  }
   const int n_splits = KV_SIMDGROUPS;
 #else
   const int n_splits = kv::plan_row(plan, row)[kv::SPLITS];
@@ -65,13 +139,8 @@ KERNEL_BODY {
     for (int other = 1; other < min(n_splits, KV_SIMDGROUPS); other++) {
       kv::combine(partial, kv::read_partial<KV_SLICE>(merged + other * (KV_SLICE + 2), lane));
     }
-    // Partials are [splits, KV heads, queries, group, dim + 2], and the output
-    // [rows, queries, KV heads, group, dim].
-    const int n_queries = partials_shape[2];
-    const int group = partials_shape[3];
-    const int head = column / group / n_queries;
-    const int query = column / group % n_queries;
-    const int64_t index = row * n_columns + (query * partials_shape[1] + head) * group + column % group;
+    // The output is [rows, queries, KV heads, group, dim].
+    const int64_t index = int64_t(row) * n_columns + (query * n_heads + head) * group + column % group;
     kv::write_row(out + index * KV_DIM + slice, partial.sum, kv::reciprocal(partial.total), lane);
   }
 }

@@ -128,8 +128,9 @@ FAULTS = {
     "a position that the row lacks is taken": Fault(
         "gather.metal", "position >= start", "position > start", None
     ),
-    "the merge drops the recent tokens": Fault(
-        "merge.metal", "kv::add_splits(partial, recent...;", "", None
+    "the merge drops the recent tokens": Fault("merge.metal", "kv::add_recent(...;", "", None),
+    "the merge puts codes in the wrong place": Fault(
+        "merge.metal", " + ring_plan[kv::SPAN] + query", " + ring_plan[kv::SPAN]", None
     ),
     "a transfer copies only the first strip": Fault("transfer.metal", "run[0] + strip", "run[0]"),
 }

@@ -10,6 +10,7 @@ from ..targets.base import Scoring, Seen
 from ..targets.plan import Plan
 
 _LEAST_CHUNK, _LARGEST_CHUNK = 128, 1024
+_KEY_TILE = 64
 _MOST_SCORES = 2**24  # per query head, that are spelled out at a time
 
 
@@ -61,6 +62,8 @@ def causal_attention(
 
     # Each chunk of queries meets only the keys in its windows, which keeps the cost linear.
     chunk = min(max(span, _LEAST_CHUNK), _LARGEST_CHUNK)
+    if not retention.bounded:  # Here each chunk costs a copy of the history.
+        chunk = max(chunk, start // 16)
     if not scoring.is_stock:
         chunk = max(1, min(chunk, _MOST_SCORES // min(n_keys, keep + span + chunk)))
     if exact is not None and seen.spoils_below is not None:  # Its codes are not finite either.
@@ -69,24 +72,26 @@ def causal_attention(
     outputs = []
     for first in range(start, n_keys, chunk):
         stop = min(first + chunk, n_keys)
+        some = queries[:, :, first - start : stop - start]
+        newest = exact and exact.seen_by(stop - first, n_keys - stop)
+        if newest and first >= newest.span and not retention.evicts(stop):
+            outputs.append(_with_band(some, seen, stop, newest, scoring, sinks, shared))
+            continue
         reach = keep, retention.oldest_seen(first), stop
         # Chunks of one size past the first eviction have one mask, and so have all layers.
         key = "mask", first - reach[1], stop - first
-        newest = exact and exact.seen_by(stop - first, n_keys - stop)
         if key not in shared:
             at, behind = mx.arange(first, stop)[:, None], _visible(mx.arange(stop), 0, *reach)
             last = at - newest.span if newest else at
             shared[key] = (behind <= last) & ((behind < keep) | (at - behind < span))
             if newest:
                 shared[key] = mx.concatenate([shared[key], newest.mask(stop - first)], axis=1)
-            if scoring.is_stock and mx.cuda.is_available():
-                # There MLX would spell a boolean mask out for every head, at every call.
+            if _adds_masks(scoring):
                 shared[key] = mx.where(shared[key], 0, -mx.inf).astype(queries.dtype)
         keys, values = _visible(seen.keys, 2, *reach), _visible(seen.values, 2, *reach)
         if newest:
             keys = mx.concatenate([keys, newest.keys], axis=2)
             values = mx.concatenate([values, newest.values], axis=2)
-        some = queries[:, :, first - start : stop - start]
         outputs.append(masked_attention(some, keys, values, shared[key], scoring, sinks))
     out = mx.concatenate(outputs, axis=2)
     if seen.spoils_below is None:
@@ -96,6 +101,47 @@ def causal_attention(
     spoilt = mx.cummax(seen.spoils_below, axis=2)[:, :, start:] > shared[start, n_keys]
     grouped = mx.unflatten(out, 1, (seen.keys.shape[1], -1))
     return mx.where(spoilt[:, :, None, :, None], mx.nan, grouped).flatten(1, 2)
+
+
+def _adds_masks(scoring: Scoring) -> bool:
+    """On CUDA, MLX would spell a boolean mask out for every head, at every call."""
+    return scoring.is_stock and mx.cuda.is_available()
+
+
+def _with_band(
+    queries: mx.array,
+    seen: Seen,
+    stop: int,
+    exact: Exact,
+    scoring: Scoring,
+    sinks: mx.array | None,
+    shared: dict[Any, mx.array],
+) -> mx.array:
+    """For queries that end at `stop` and see every token, their newest in `exact`.
+
+    Each row of the mask is the one before it, moved by a token. So with the last query first, all
+    rows are views of one, and the mask takes no memory. With a span of 2:
+
+        key        codes 0 1 2 3   exact 2 3 4 5
+        query 5          x x x x         . . x x
+        query 4          x x x .         . x x .
+        query 3          x x . .         x x . .
+    """
+    n_queries, n_exact, n_seen = queries.shape[2], exact.keys.shape[2], stop - exact.span
+    # The newest codes are hidden, so they can fill the last tile of keys.
+    n_codes = min(n_seen + -(n_seen + n_exact) % _KEY_TILE, stop)
+    if (key := ("band", stop, n_queries)) not in shared:
+        n_keys = n_codes + n_exact
+        at = mx.arange(n_keys + n_queries - 1)
+        line = (at < n_seen) | ((at >= n_keys - exact.span) & (at < n_keys))
+        if _adds_masks(scoring):
+            line = mx.where(line, 0, -mx.inf).astype(queries.dtype)
+        mask = mx.as_strided(line, (n_queries, n_keys), (1, 1))
+        shared[key] = mx.contiguous(mask) if _adds_masks(scoring) else mask  # cuDNN aligns rows.
+    keys = mx.concatenate([seen.keys[:, :, :n_codes], exact.keys], axis=2)
+    values = mx.concatenate([seen.values[:, :, :n_codes], exact.values], axis=2)
+    backwards = mx.contiguous(queries[:, :, ::-1])
+    return masked_attention(backwards, keys, values, shared[key], scoring, sinks)[:, :, ::-1]
 
 
 def without_gaps(seen: Seen, plan: Plan, scoring: Scoring) -> Seen:

@@ -6,7 +6,7 @@ every token, so what a query sees does not depend on how the tokens were cut int
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -18,17 +18,12 @@ from .call import Call
 
 Blocks = list[tuple[slice, Seen]]
 
+Regions = tuple[Region, Region, dict[int, tuple[Region, Blocks | None, Blocks]]]
+"""What such a call takes in the place of a region: the codes, the ring, and what was gathered.
 
-class Regions(NamedTuple):
-    """What such a call takes in the place of a region."""
-
-    codes: Region
-    ring: Region
-    gathered: dict[int, tuple[Region, Blocks | None, Blocks]]
-    """By kind, what the step's latest call with keys saw in rings, which a long one overwrites.
-
-    Layers that share that one's keys attend to it again from here.
-    """
+That is, by kind, what the step's latest call with keys saw in rings, which a long one overwrites.
+Layers that share that one's keys attend to it again from there.
+"""
 
 
 class RecentCall(Call):
@@ -39,7 +34,6 @@ class RecentCall(Call):
     def __init__(self, ring: Call, *args: Any) -> None:
         self.ring = ring
         super().__init__(*args)
-        self.is_plain = False
 
     def _fuses(self) -> bool:
         # Even where pages would let it, since a layer that shares these keys needs them gathered.
@@ -69,16 +63,17 @@ class RecentCall(Call):
             self._evicted, self.fused = True, None
 
     def write(self, region: Any, keys: mx.array, values: mx.array) -> None:
-        super().write(region.codes, keys, values)
-        self.ring.write(region.ring, keys, values)
+        super().write(region[0], keys, values)
+        self.ring.write(region[1], keys, values)
 
     def extend(self, region: Any, keys: Any, values: Any, own_use: bool = False) -> Blocks:
         """One array cannot show each query a token in another form, so these are all codes."""
-        self.ring.write(region.ring, keys, values)
-        return super().extend(region.codes, keys, values, own_use)
+        self.ring.write(region[1], keys, values)
+        return super().extend(region[0], keys, values, own_use)
 
     def attend(self, region: Any, queries: mx.array, keys: Any, values: Any, sinks: Any) -> Any:
-        codes, ring, gathered = region
+        regions: Regions = region
+        codes, ring, gathered = regions
         if not self._evicted:
             exact, window = self.ring.extend(ring, keys, values), None
             if self.spec.retention.bounded:

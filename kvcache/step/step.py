@@ -15,7 +15,7 @@ from ..targets.base import Reader
 from . import readers, sparse
 from .call import SHORT_TOKENS, Call, is_heavy
 from .readers import Request
-from .recent import RecentCall, Regions
+from .recent import RecentCall
 from .signature import NOT_ARRAYS, Signature, Signatures, cast_back, check_array
 
 T = TypeVar("T")
@@ -115,15 +115,16 @@ class Step:
             # Before the launch, so that Ctrl-C cannot hide what it overwrote.
             seq_lens.interrupted, seq_lens.layers[layer] = layer, call.after
             seq_lens.ahead.add(layer)
+        region = self._regions[layer] if call.ring is None else self._writing_ring(call, layer)
         if call.is_plain:
-            out = (call.fused or call).attend(self._regions[layer], queries, keys, values, sinks)
+            out = (call.fused or call).attend(region, queries, keys, values, sinks)
         else:
-            out = self._cast_and_paced(call, layer, (queries, keys, values, sinks))
+            out = self._cast_and_paced(call, region, (queries, keys, values, sinks))
         seq_lens.interrupted = None
         return out
 
-    def _cast_and_paced(self, call: Call, layer: int, arrays: Sequence[Any]) -> mx.array:
-        region, casts = self._writing_ring(call, layer), call.signature.casts
+    def _cast_and_paced(self, call: Call, region: Any, arrays: Sequence[Any]) -> mx.array:
+        casts = call.signature.casts
         out = (call.fused or call).attend(
             region, *(call.signature.cast(*arrays) if casts else arrays)
         )
@@ -141,7 +142,7 @@ class Step:
     def _region(self, layer: int) -> Any:
         if (ring := self._layout.recent_of.get(layer)) is None:
             return self._regions[layer]
-        return Regions(self._regions[layer], self._regions[ring], self._gathered)
+        return self._regions[layer], self._regions[ring], self._gathered
 
     def append(self, layer: int, keys: mx.array, values: mx.array) -> None:
         """Store a layer's keys and values, and no more."""

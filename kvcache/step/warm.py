@@ -62,7 +62,7 @@ def _variants(target: KernelTarget, call: Call, piece_tokens: int) -> Iterator[V
             variant = target.variant(storage[0], storage[1], *how)
             yield from (variant, variant._replace(split=True))
         else:
-            ring = call.ring.spec.format, call.ring.write_plan.piece_tokens
+            ring = call.ring.spec.retention.span, call.ring.write_plan.piece_tokens
             yield target.recent_variant(storage, ring, *how)
 
 

@@ -14,7 +14,7 @@ from . import choosing, tuning
 from .base import Allocation, Choice, Integers, Listing, Reader, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers, pages
-from .plan import Plan, Run
+from .plan import Plan, RowPlan, Run
 from .tiling import ceil_div, tiling_for
 from .uploads import FIXED_FIELDS, Uploads, fields_of
 from .variants import (
@@ -64,21 +64,21 @@ class _Launches(NamedTuple):
 
 
 class _Fused:
-    __slots__ = ("_launches", "arrays", "sizes")
+    __slots__ = ("arrays", "launches", "sizes")
 
     def __init__(self, launches: _Launches, arrays: list[Any]) -> None:
-        self._launches, self.sizes, self.arrays = launches, launches.sizes, arrays
+        self.launches, self.sizes, self.arrays = launches, launches.sizes, arrays
         """The plan, and the page table or None."""
 
     @property
     def variant(self) -> Any:
-        return self._launches.variant
+        return self.launches.variant
 
     def reading(self, arrays: list[Any]) -> "_Fused":
-        return _Fused(self._launches, arrays)
+        return _Fused(self.launches, arrays)
 
     def attend(self, region: Region, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
-        (_, append, attend, merge, inline, swaps, _), (plan, table) = self._launches, self.arrays
+        (_, append, attend, merge, inline, swaps, _), (plan, table) = self.launches, self.arrays
         paged = () if table is None else (table, region.on_device)
         if append is not None:
             append.run([plan, keys, values, *paged], region.allocation)
@@ -94,15 +94,55 @@ class _Fused:
         return out.swapaxes(1, 2) if swaps else out
 
 
-class _FusedWithRecent(NamedTuple):
-    """Two sweeps, one over the codes and one over the ring, and a merge of their partials."""
+class _RecentLaunches(NamedTuple):
+    sizes: Hashable
+    append: Launch | None
+    """That of the codes, where the merge does not store them."""
+    sweep: Launch
+    merge: Launch
+    swaps: bool
+    variant: RecentVariant
+
+
+class _FusedWithRecent:
+    """A sweep over the codes, and a merge that adds the recent tokens and stores the call's."""
+
+    __slots__ = ("_launches", "arrays", "sizes", "variant")
+
+    def __init__(self, launches: _RecentLaunches, arrays: list[Any]) -> None:
+        self._launches, self.sizes, self.variant = launches, launches.sizes, launches.variant
+        self.arrays = arrays
+        """The plans of the append, the sweep and the ring, and the last two's page tables."""
+
+    def reading(self, arrays: list[Any]) -> "_FusedWithRecent":
+        return _FusedWithRecent(self._launches, arrays)
+
+    def attend(self, region: Any, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
+        _, append, sweep, merge, swaps, variant = self._launches
+        codes, ring = region[:2]
+        writing, plan, ring_plan, table, ring_table = self.arrays
+        paged = () if table is None else (table, codes.on_device)
+        if append is not None:
+            append.run([writing, keys, values, *paged], codes.allocation)
+        inputs = [plan, queries, *paged] if sinks is None else [plan, queries, sinks, *paged]
+        inputs = [plan, *sweep.run(inputs, codes.allocation), ring_plan, queries]
+        if variant.stores:
+            inputs += (keys, values)
+        if paged:
+            inputs += (ring_table, ring.on_device)
+        if variant.encodes:
+            (out,) = merge.run([*inputs, *paged], codes.allocation, ring.allocation)
+        else:
+            (out,) = merge.run(inputs, ring.allocation)
+        return out.swapaxes(1, 2) if swaps else out
+
+
+class _StoringTwice(NamedTuple):
+    """The appends to a layer and to its ring."""
 
     parts: Sequence[_Fused]
-    """The write of the codes if there is one, the ring's launches, and the sweep of the codes."""
-    merge: Launch | None
-    swaps: bool
     sizes: Any
-    variant: Any
+    variant: Any = None
 
     @property
     def arrays(self) -> Any:
@@ -111,18 +151,9 @@ class _FusedWithRecent(NamedTuple):
     def reading(self, arrays: list[Any]) -> Any:
         return self._replace(parts=[*map(_Fused.reading, self.parts, arrays)])
 
-    def attend(self, region: Any, queries: Any, keys: Any, values: Any, sinks: Any) -> Any:
-        parts = iter(self.parts)
-        if keys is not None:
-            next(parts).attend(region[0], None, keys, values, None)
-        ring = next(parts)
-        recent = ring.attend(region[1], queries, keys, values, sinks)
-        if self.merge is None:
-            return None
-        codes = next(parts)
-        older = codes.attend(region[0], queries, None, None, None)
-        (out,) = self.merge.start(inputs=[codes.arrays[0], older, ring.arrays[0], recent])
-        return out.swapaxes(1, 2) if self.swaps else out
+    def attend(self, region: Any, queries: Any, keys: Any, values: Any, sinks: Any) -> None:
+        for part, own in zip(self.parts, region, strict=False):
+            part.attend(own, None, keys, values, None)
 
 
 @cache
@@ -318,7 +349,6 @@ class KernelTarget(Target):
         shape: Sequence[int] = (),
         has_keys: bool = True,
         sinks: mx.Dtype | None = None,
-        merged: bool = True,
     ) -> _Fused:
         longest = max([row.count for row in plan.rows])
         if scoring is None:
@@ -345,8 +375,7 @@ class KernelTarget(Target):
             variant = variant._replace(split=variant.split or n_launched > n_rows)
             attend, merge = self._variants.attend(plan, variant, shape, per_split, n_launched)
             append = self._variants.append(plan) if n_appended else None
-            ending = (merge, inline, n_queries > 1) if merged else (None, inline, False)
-            launches = _Launches(sizes, append, attend, *ending, variant)
+            launches = _Launches(sizes, append, attend, merge, inline, n_queries > 1, variant)
             plan.launches["attend"] = launches
         fields = fields_of(plan, scoring, split_tokens, splits, n_launched)
         purpose = "attend" if inline else "reuse"
@@ -355,17 +384,18 @@ class KernelTarget(Target):
     def recent_variant(
         self,
         codes: tuple[Format, int],
-        ring: tuple[Format, int],
+        ring: tuple[int, int],
         scoring: Scoring,
         group: int,
         n_queries: int,
         has_keys: bool = True,
         sinks: mx.Dtype | None = None,
     ) -> RecentVariant:
-        """`codes` and `ring` are each a format and the tokens in a piece."""
-        older = self.variant(*codes, scoring, group, n_queries, has_keys=False)
-        newest = self.variant(*ring, scoring, group, n_queries, has_keys, sinks)
-        return RecentVariant(older._replace(split=True), newest._replace(split=True))
+        """`codes` is a format and the tokens in a piece, and `ring` a span and the same."""
+        sweep = self.variant(*codes, scoring, group, n_queries, False, sinks)._replace(split=True)
+        # In a call that is longer than the ring's span, the sweep needs the call's own codes.
+        apart = n_queries > ring[0] or _appends_apart(codes[0], n_queries)
+        return RecentVariant(sweep, ring[1], has_keys, has_keys and not apart)
 
     def fused_with_recent(
         self,
@@ -376,26 +406,32 @@ class KernelTarget(Target):
         has_keys: bool = True,
         sinks: mx.Dtype | None = None,
     ) -> Any:
-        codes, ring = plans
-        parts, known = [self.fused(regions[0], codes, None)] if has_keys else [], codes.launches
+        (codes, ring), known = plans, plans[0].launches
         if scoring is None:
-            parts.append(self.fused(regions[1], ring, None))
-            return _FusedWithRecent(parts, None, False, (parts[0].sizes, parts[1].sizes), None)
-        if "both" not in known:  # The self-test names the variant that it wants.
-            storage = [(plan.spec.format, plan.piece_tokens) for plan in plans]
-            how = scoring, shape[1] // codes.spec.heads, shape[2], has_keys, sinks
-            known["both"] = self.recent_variant(storage[0], storage[1], *how)
-        variant, n = known["both"], ring.spec.retention.span
-        if "merge" not in known:
-            known["merge"] = self._variants.merge(variant.codes, shape, recent=True)
-        known["variant"], ring.launches["variant"] = variant
-        rows = [row._replace(start=row.start - n) for row in codes.rows]
+            parts = [self.fused(*own, None) for own in zip(regions, plans, strict=True)]
+            return _StoringTwice(parts, (parts[0].sizes, parts[1].sizes))
+        n, heads = ring.spec.retention.span, codes.spec.heads
+        if "recent" not in known:  # The self-test names the variant that it wants.
+            storage = (codes.spec.format, codes.piece_tokens), (n, ring.piece_tokens)
+            how = scoring, shape[1] // heads, shape[2], has_keys, sinks
+            known["recent"] = self.recent_variant(storage[0], storage[1], *how)
+        variant = known["recent"]
+        rows = [RowPlan(row.row, row.start - n, row.count, row.phase) for row in codes.rows]
         older = Plan(_without_newest(codes.spec, n), rows, codes.table, codes.piece_tokens)
-        older.launches = known
-        parts.append(self.fused(regions[1], ring, scoring, shape, has_keys, sinks, merged=False))
-        parts.append(self.fused(regions[0], older, scoring, shape, False, merged=False))
-        sizes = tuple([part.sizes for part in parts])
-        return _FusedWithRecent(parts, known["merge"], shape[2] > 1, sizes, variant)
+        older.launches, known["variant"] = known, variant.codes
+        sweep = self.fused(regions[0], older, scoring, shape, False, sinks)
+        store = self.fused(regions[0], codes, None) if has_keys and not variant.encodes else None
+        sizes, launches = (sweep.sizes, store and store.sizes), known.get("both")
+        if launches is None or launches.sizes != sizes:
+            merge = self._variants.merge_with_recent(variant, shape, heads)
+            first: Any = store and store.launches.append, sweep.launches.attend
+            launches = _RecentLaunches(sizes, first[0], first[1], merge, shape[2] > 1, variant)
+            known["both"] = launches
+        ring_plan = self._plan_array(regions[1], ring, "recent", fields_of(ring))
+        writing = store and store.arrays[0]
+        return _FusedWithRecent(
+            launches, [writing, sweep.arrays[0], ring_plan, codes.table, ring.table]
+        )
 
     def _storing(self, region: Region, plan: Plan, sizes: Hashable) -> _Fused:
         launches = plan.launches.get("append")

@@ -259,24 +259,28 @@ def check_attention(
 def check_recent(target: KernelTarget, variant: RecentVariant) -> None:
     """The ring's tokens differ from the codes, so that each is seen to be read where it should."""
     codes = _Layer(target, variant.codes.format, variant.codes.piece_tokens, 300)
-    ring = _Layer(target, variant.ring.format, variant.ring.piece_tokens, 300, keep=0)
-    n, latent, sinks = 40, variant.ring.latent, None
-    call = _SEVERAL if variant.ring.inline else _LONG
+    plain = replace(variant.codes.format, key_bits=None, value_bits=None)
+    ring = _Layer(target, plain, variant.ring_piece_tokens, 300, keep=0)
+    n, latent, sinks = 40, variant.codes.latent, None
+    call = _SEVERAL if variant.encodes else _LONG
     record_format, starts, runner = codes.spec.format, codes.held, copy(target)
     runner.tuning = replace(runner.tuning, threadgroups=1024, whole_row=0, least_split=16)
     dim = record_format.key_dim + latent * record_format.value_dim
     n_heads = _HEADS * ceil_div(variant.codes.tiling.columns + 2, max(call.counts))
-    scoring = Scoring(_USUAL_SPREAD * dim**-0.5, 4.0 if variant.ring.softcap else None, latent)
+    scoring = Scoring(_USUAL_SPREAD * dim**-0.5, 4.0 if variant.codes.softcap else None, latent)
     queries = noise(codes.rng, (2, n_heads, max(call.counts), dim), record_format.dtype)
-    if variant.ring.sinks is not None:
-        sinks = mx.linspace(4, 8, n_heads, dtype=variant.ring.sinks)
+    if variant.codes.sinks is not None:
+        sinks = mx.linspace(4, 8, n_heads, dtype=variant.codes.sinks)
     for row, start in enumerate(starts):  # One call gives both the same new tokens.
         for mine, theirs in zip(ring.tokens, codes.tokens, strict=True):
             mine[row, :, start:] = theirs[row, :, start:]
     (plan, *new), (wide, *_) = codes.advance(call.counts), ring.advance(call.counts)
     narrow = replace(wide, spec=replace(wide.spec, retention=Sliding(n)))
-    plan.launches["both"], regions = variant, (codes.region, ring.region)
-    how = scoring, queries.shape[:3], True, variant.ring.sinks
+    plan.launches["recent"], regions = variant, (codes.region, ring.region)
+    if not variant.stores:
+        target.append(codes.region, plan, *new)
+        target.append(ring.region, wide, *new)
+    how = scoring, queries.shape[:3], variant.stores, variant.codes.sinks
     fused = runner.fused_with_recent(regions, (plan, narrow), *how)
     out = fused.attend(regions, queries, *new, sinks)
     for row, both in enumerate(zip(codes.read_back(), ring.read_back(), strict=True)):
@@ -393,7 +397,7 @@ def of_formats(target: KernelTarget) -> dict[str, Callable[[], None]]:
     """Every dtype, quantization, placement and way of tiling, by title."""
     plain, check = partial(Format, mx.bfloat16), partial(partial, check_case, target)
     split, whole_row, several, long = ([call] for call in EVERY_CALL)
-    storage = (plain(128, 128, 4, 4), 0), (plain(128, 128), 0)
+    storage = (plain(128, 128, 4, 4), 0), (64, 0)
     recent = target.recent_variant(*storage, Scoring(1.0), _USUAL_GROUP, 1)
     cases = {
         "bfloat16": check(LayerCase(plain(128, 128), sliding=True), EVERY_CALL),

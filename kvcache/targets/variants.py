@@ -73,13 +73,17 @@ class AttentionVariant(NamedTuple):
 
 
 class RecentVariant(NamedTuple):
-    """Of the two sweeps over a layer that has recent tokens, and the merge of both."""
+    """Of the sweep over a layer's codes, and of the merge that adds its recent tokens."""
 
     codes: AttentionVariant
-    ring: AttentionVariant
+    ring_piece_tokens: int
+    stores: bool
+    """Whether the merge puts the call's tokens in the ring."""
+    encodes: bool
+    """Whether it puts them among the codes too."""
 
     def __str__(self) -> str:
-        return f"{self.codes}, with recent tokens in {self.ring}"
+        return f"{self.codes}, recent tokens{', storing' * self.stores}{' both' * self.encodes}"
 
 
 class TakeVariant(NamedTuple):
@@ -251,24 +255,48 @@ class Variants:
         groups = per_split // depth, n_splits, depth
         return Launch(kernel, groups, 32 * tiling.simdgroups, outputs, 1), merge
 
-    def merge(
-        self, variant: AttentionVariant, shape: Sequence[int], recent: bool = False
-    ) -> Launch:
-        n_rows, n_heads, n_queries = shape
-        dim, dtype = variant.format.sides[not variant.latent].dim, variant.format.dtype
-        width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
+    def merge(self, variant: AttentionVariant, shape: Sequence[int]) -> Launch:
+        defines, groups, result = _merging(variant, shape)
+        element = element_type(variant.format.dtype)
+        kernel = self.kernel("merge", ["plan", "partials"], ["out"], **defines, element=element)
+        return Launch(kernel, groups, 32 * _MERGE_SIMDGROUPS, [result])
+
+    def merge_with_recent(self, variant: RecentVariant, shape: Sequence[int], heads: int) -> Launch:
+        codes, ring_piece_tokens, stores, encodes = variant
+        defines, (n_columns, *others), result = _merging(codes, shape)
+        paged = codes.piece_tokens > 0
+        inputs = ["plan", "partials", "ring_plan", "queries", *["keys", "values"] * stores]
+        inputs += [*["ring_pages", "ring_member"] * paged, *_PAGES * (paged and encodes)]
         kernel = self.kernel(
             "merge",
-            ["plan", "partials", *["recent_plan", "recent_partials"] * recent],
-            ["out"],
-            dim=dim,
-            slice=width,
-            simdgroups=_MERGE_SIMDGROUPS,
-            element=element_type(dtype),
-            recent=recent,
+            [*inputs, "ring", "ring_ticket", *STORAGE * encodes],
+            ["next_ring_ticket", *["next_ticket"] * encodes, "out"],
+            codes.format,
+            **defines,
+            recent=True,
+            stores=stores,
+            encodes=encodes,
+            paged=paged,
+            piece_tokens=codes.piece_tokens,
+            ring_piece_tokens=ring_piece_tokens,
+            latent=codes.latent,
+            softcap=codes.softcap,
         )
-        groups = n_heads * n_queries, n_rows, dim // width
-        return Launch(kernel, groups, 32 * _MERGE_SIMDGROUPS, [_result(shape, dim, dtype)])
+        n_storing = stores * ceil_div(2 * heads * shape[2], _MERGE_SIMDGROUPS)
+        groups = n_columns + n_storing, others[0], others[1]
+        return Launch(kernel, groups, 32 * _MERGE_SIMDGROUPS, [result], 1 + encodes)
+
+
+def _merging(
+    variant: AttentionVariant, shape: Sequence[int]
+) -> tuple[dict[str, Any], tuple[int, int, int], tuple[Sequence[int], mx.Dtype]]:
+    """The defines, the grid and the output that all merges have."""
+    n_rows, n_heads, n_queries = shape
+    dim = variant.format.sides[not variant.latent].dim
+    width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
+    defines = {"dim": dim, "slice": width, "simdgroups": _MERGE_SIMDGROUPS}
+    groups = n_heads * n_queries, n_rows, dim // width
+    return defines, groups, _result(shape, dim, variant.format.dtype)
 
 
 def _result(shape: Sequence[int], dim: int, dtype: mx.Dtype) -> tuple[Sequence[int], mx.Dtype]:

@@ -28,7 +28,12 @@ USABLE = sys.platform == "linux" and mx.default_device() == mx.cpu and bool(shut
 launches = []
 """The names of the latest kernels run."""
 
-_TICKETS = {"storage": ("ticket", "next_ticket"), "source": ("source_ticket", "next_source_ticket")}
+_TICKETS = {
+    "storage": ("ticket", "next_ticket"),
+    "source": ("source_ticket", "next_source_ticket"),
+    "ring": ("ring_ticket", "next_ring_ticket"),
+}
+_WRITTEN = "storage", "ring"
 _last_tickets = {}
 _extents = {}
 """By address, the shape of storage that kernels see a view of."""
@@ -107,8 +112,12 @@ class Kernel:
     def _run(self, compiled, views, outputs, options):
         buffers = {name: Buffer(view) for name, view in views.items()}
         # The stored array may be bound twice, and both names must then see the same memory.
-        if "source" in buffers and views["source"].ctypes.data == views["storage"].ctypes.data:
-            buffers["source"] = buffers["storage"]
+        twice = [
+            name
+            for name in {"source", "ring"} & views.keys()
+            if "storage" in views and views[name].ctypes.data == views["storage"].ctypes.data
+        ]
+        buffers |= {name: buffers["storage"] for name in twice}
         for name in set(compiled.buffers) - set(buffers):
             array, _, what = name.rpartition("_")
             view = views[array]
@@ -131,8 +140,8 @@ class Kernel:
         )
         assert fault is None, fault.decode()
         for name, buffer in buffers.items():
-            if name != "source" or buffer is not buffers["storage"]:
-                buffer.finish(name, may_change=name == "storage" or name in outputs)
+            if name not in twice:
+                buffer.finish(name, may_change=name in _WRITTEN or name in outputs)
 
 
 def install():

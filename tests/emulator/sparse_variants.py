@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from kvcache.spec.formats import Format
 from kvcache.spec.layout import LayerSpec
-from kvcache.spec.retention import Global
+from kvcache.spec.retention import Global, Recent
 from kvcache.targets.base import Choice, Listing, Scoring
 from kvcache.targets.kernels import KernelTarget
 from kvcache.targets.plan import Plan, RowPlan
@@ -58,12 +58,14 @@ def taking(record_format, paged=True):
     return _recorded(record_format, 1, paged, launch)
 
 
-def merging_recent(record_format):
+def merging_recent(record_format, latent=False, paged=True):
     def launch(target, region, plan):
-        ring = Plan(plan.spec, plan.rows, plan.table, plan.piece_tokens)
-        queries = mx.zeros((1, 4, 1, record_format.key_dim), record_format.dtype)
-        how = Scoring(1.0), queries.shape[:3], False
+        spec = LayerSpec(1, record_format, Recent(64))
+        ring, dims = Plan(spec, plan.rows, plan.table, 4 * paged), record_format.sides
+        keys, values = (mx.zeros((1, 1, 1, side.dim), record_format.dtype) for side in dims)
+        queries = mx.zeros((1, 4, 1, dims[0].dim + latent * dims[1].dim), record_format.dtype)
+        how = Scoring(1.0, None, latent), queries.shape[:3]
         fused = target.fused_with_recent([region] * 2, [plan, ring], *how)
-        fused.attend([region] * 2, queries, None, None, None)
+        fused.attend([region] * 2, queries, keys, values, None)
 
-    return _recorded(record_format, 1, False, launch)[-1:]
+    return _recorded(record_format, 1, paged, launch)[-1:]

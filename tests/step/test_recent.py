@@ -236,3 +236,13 @@ def test_a_pool_so_small_that_the_ring_goes_round(target):
     cache = new_cache(True, **data.options, max_bytes=50_000)
     for n in 100, 1, 120, 8, 20:
         data.feed(cache, [n])
+
+
+def test_decoding_takes_two_launches(emulated):
+    data = Sequences()
+    cache = new_cache(**data.options)
+    data.feed(cache, [8])
+    data.feed(cache, [1])
+    emulated.launches.clear()
+    data.feed(cache, [1])
+    assert emulated.launches == ["attend", "merge"]

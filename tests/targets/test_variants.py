@@ -177,7 +177,6 @@ def test_after_warming_short_calls_compile_nothing(launched, restart, name, opti
             driver.close()
         assert of_layers() == warmed
     n_variants = sum(kernel[0] == "attend" for kernel in warmed)
-    n_variants //= 1 + ("recent" in options)  # Its two sweeps are one variant.
     # The second process has launched nothing but what it warmed.
     assert line.startswith(f"Warmed {n_variants} variants of attention for calls of 1 to 64 tokens")
 
