@@ -121,6 +121,21 @@ def test_what_an_earlier_release_wrote_is_checked_when_it_is_read(tmp_path, shap
     assert "infinity or a NaN" in caplog.text
 
 
+@pytest.mark.parametrize("bits", [(8, 4), (4, None), (None, 8)], ids=str)
+@pytest.mark.parametrize("side", range(2))
+def test_so_is_either_side_of_a_quantized_row(tmp_path, bits, side):
+    options = {"n_layers": 2, "key_bits": bits[0], "value_bits": bits[1]}
+    with pytest.MonkeyPatch.context() as unchecked, new_pool(tmp_path, **options) as pool:
+        unchecked.setattr(finite, "_flaws", lambda _, axes=None: mx.array(0.0))
+        cache, rows = pool.open()[0], mx.ones((2, 2, 1, 2, 280, 16))
+        rows[1, side, 0, 1, 270, 5] = mx.inf
+        for layer in range(2):
+            cache.append(layer, *rows[layer])
+        pool.release(cache, TOKENS[:280])
+    with new_pool(tmp_path, **options) as pool:
+        assert_finite_from(pool, [270])
+
+
 class FailingDevice:
     """As Metal under MLX: some work is dropped, and its thread's next synchronize() raises once."""
 

@@ -52,6 +52,43 @@ def test_other_requests_go_on_beside_a_restore(tmp_path, shape, slow_disk, monke
         assert not pool.stats()["live_bytes"]
 
 
+@pytest.mark.parametrize("meanwhile", ["decodes", "grows", "shrinks", "has less"])
+def test_so_they_do_while_the_pool_grows_for_it(tmp_path, target, monkeypatch, meanwhile):
+    store(tmp_path, TOKENS[:600])
+    with new_pool(tmp_path, grow=True, max_bytes=2**19) as pool:
+        feed(pool, live := pool.open()[0], own := text(1, 20))
+        arenas, swapped, goes_on = pool._arenas, threading.Event(), threading.Event()
+        free_swapped, before = arenas.free_swapped, pool.nbytes
+
+        def slowly():
+            free_swapped()
+            if threading.current_thread() is not threading.main_thread():
+                swapped.set()
+                assert goes_on.wait(30)
+
+        monkeypatch.setattr(arenas, "free_swapped", slowly)
+        restoring = pool.prefetch(TOKENS)
+        assert swapped.wait(10) and len({arena.n_strips for arena in arenas.allocations}) == 2
+        if meanwhile == "shrinks":
+            pool.shrink()
+        elif meanwhile == "has less":
+            pool.max_bytes = before
+        feed(pool, live, own := own + text(2, 400 if meanwhile == "grows" else 3))
+        goes_on.set()
+        assert restoring.result(60) == (0 if meanwhile == "has less" else 600)
+        assert (
+            sum(
+                arena.whole.nbytes if arena.whole is not None else arena.buffer.nbytes
+                for arena in arenas.allocations
+            )
+            == pool.nbytes
+            <= pool.max_bytes
+        )
+        check(pool, live, own)
+        cache, n_reused = pool.open(TOKENS, disk=False)
+        check(pool, cache, TOKENS[:n_reused])
+
+
 def test_on_every_target(tmp_path, target):
     store(tmp_path, TOKENS[:275], "everything")
     with new_pool(tmp_path, "everything") as pool:
