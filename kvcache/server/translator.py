@@ -102,9 +102,7 @@ class Translator:
 
     def _stops(self, query: Query) -> list[list[int]]:
         """A decoder finds a stop string however it is spelled, but only a few tokens later."""
-        tokenizer, call, strings = self._text.tokenizer, self._syntax.markers.call, query.stop
-        if call and not query.tool_use.parallel:
-            strings = [*strings, call[1]]
+        tokenizer, strings = self._text.tokenizer, query.stop
         runs = {string: tokenizer.encode(string, add_special_tokens=False) for string in strings}
         exact = [run for string, run in runs.items() if run and string in tokenizer.decode(run)]
         return exact + [[end] for end in self._syntax.ends]

@@ -246,8 +246,9 @@ def test_another_rank_gets_the_same_grammar(saying):
     assert wander(client, ours, 0) == wander(client, theirs, 0)
 
 
-def test_one_call_is_the_last_where_parallel_ones_are_forbidden(saying):
-    client = saying("qwen", Speech("So.", "", [("a", {}), ("b", {})]))
+@pytest.mark.parametrize("reasoning", ["So.", "A call ends with </tool_call>, so."])
+def test_one_call_is_the_last_where_parallel_ones_are_forbidden(saying, reasoning):
+    client = saying("qwen", Speech(reasoning, "", [("a", {}), ("b", {})]))
     reply = client.send_chat(USER, parallel_tool_calls=False)
     assert [call["function"]["name"] for call in reply["choices"][0]["message"]["tool_calls"]] == [
         "a"
