@@ -202,6 +202,8 @@ def test_two_ranks_serve_one_sharded_model(saved, check, tmp_path):
                 check(saved(), prompt, finish(connection), 12, greedy=False)
             assert check(saved(), prompts[0], client.ask(prompts[0])).reused == 29
             assert len(client.ask(prompts[1], 3, n=2, **hot).tokens) == 6
+            first, again = (client.ask(prompts[0], 4, seed=7, **hot) for _ in range(2))
+            assert check(saved(), prompts[0], first, 4, greedy=False).tokens == again.tokens
             process.terminate()
             assert (process.wait(60), other.wait(60)) == (0, 0)
     finally:
