@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import ml_dtypes
 import mlx.core as mx
 import numpy as np
 
@@ -26,6 +25,8 @@ HELP = "run the kernels' reference cases on this machine"
 
 def _bfloat16(values: np.ndarray) -> mx.array:
     """Rounded by ml_dtypes, so that the reference owes nothing to MLX."""
+    import ml_dtypes  # It is slow to import, and no other command needs it.
+
     bits = values.astype(np.float32).astype(ml_dtypes.bfloat16).view(np.uint16)
     return mx.array(bits).view(mx.bfloat16)
 
