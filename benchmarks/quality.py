@@ -9,7 +9,6 @@ import json
 import re
 import sys
 from collections.abc import Iterator
-from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,7 @@ from tqdm import tqdm
 import kvcache.lm
 from kvcache.spec.layout import Layout
 
-CHUNK = 512
+CHUNK = 2048
 ROW = (
     "| {name} | {bits_per_value:.2f} | {size:.3f} | {kl:.5f} | {same_top_token:.1%} "
     "| {perplexity:.2f} |"
@@ -91,15 +90,17 @@ def log_probabilities(model: Any, tokens: list[int], caches: list[Any]) -> np.nd
 def predictions(
     model: Any, caches: list[Any], scored: list[int], passage: list[int]
 ) -> list[np.ndarray]:
-    """For the text's next tokens, and for a passage that is repeated in their place."""
-    repeated = [log_probabilities(model, passage, deepcopy(caches))[CUE:]] if passage else []
-    return [log_probabilities(model, scored, caches), *repeated]
+    """For the text's next tokens, and for a passage that is repeated after them."""
+    text = log_probabilities(model, scored, caches)
+    return [text, log_probabilities(model, passage, caches)[CUE:]] if passage else [text]
 
 
-def score(got: np.ndarray, exact: np.ndarray, tokens: list[int]) -> dict[str, float]:
+def score(got: np.ndarray, exact: np.ndarray, tokens: list[int]) -> dict[str, Any]:
     following = tokens[-len(got) :]
+    kl = (np.exp(exact) * (exact - got)).sum(axis=1, dtype=np.float64)
     return {
-        "kl": float((np.exp(exact) * (exact - got)).sum(axis=1, dtype=np.float64).mean()),
+        "kl": float(kl.mean()),
+        "kl_by_token": kl.tolist(),
         "same_top_token": float((got.argmax(axis=1) == exact.argmax(axis=1)).mean()),
         "right": float((got.argmax(axis=1) == following).mean()),
         "perplexity": float(np.exp(-got[np.arange(len(got)), following].mean())),
@@ -132,15 +133,15 @@ def main() -> None:
         help="compute the tokens before those once, in float32, and only store them in each format",
     )
     parser.add_argument(
-        "--copy", type=int, default=0, metavar="N", help="also repeat the first N in their place"
+        "--copy", type=int, default=0, metavar="N", help="then repeat the text's first N"
     )
     parser.add_argument("--only", default="", metavar="PATTERN", help="of the settings' names")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="a folder")
     args = parser.parse_args()
     n_unscored = args.tokens - (args.score or args.tokens)
-    if n_unscored < 0 or (args.copy and not CUE + 1 < args.copy <= n_unscored):
-        sys.exit(f"--score and --copy must together fit in --tokens, and --copy pass {CUE + 1}.")
+    if n_unscored < 0 or (args.copy and not CUE + 1 < args.copy <= args.tokens):
+        sys.exit(f"--score and --copy must each fit in --tokens, and --copy pass {CUE + 1}.")
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -155,7 +156,7 @@ def main() -> None:
 
     history, scored, passage = tokens[:n_unscored], tokens[n_unscored:], tokens[: args.copy]
     feed(model, history, plain := stock.make_prompt_cache(model))
-    exact, rows = predictions(model, deepcopy(plain), scored, passage), []
+    exact, rows = predictions(model, plain, scored, passage), []
 
     def note(name: str, bits: float, got: list[np.ndarray]) -> None:
         row = {"name": name, "bits_per_value": bits, "size": bits / 16}
