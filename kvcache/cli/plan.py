@@ -15,7 +15,7 @@ from ..spec.device import largest_buffer
 from ..spec.layout import MAX_ROWS, Layout
 from ..spec.model_config import read_config
 from ..spec.model_shape import STATE, ModelShape, from_config
-from ..spec.retention import MAX_TOKENS
+from ..spec.retention import MAX_TOKENS, n_blocks
 from ..storage.geometry import Geometry
 from .options import count, size
 
@@ -23,6 +23,7 @@ HELP = "size a model's cache from its config.json"
 
 _BITS = {"8, 8 bits": (8, 8), "8, 4 bits": (8, 4), "4, 4 bits": (4, 4)}
 _RECENT = 64
+_LANDMARKS = 4  # A chat's system prompt, turn, prompt's end and last reply's end.
 
 
 def model_shape(config: Mapping[str, Any]) -> ModelShape:
@@ -71,7 +72,8 @@ class _Format:
         """A pool in which so many chats can all run, or take turns, and lose nothing they need.
 
         A chat that goes on holds its stored window beside a new one. Its checkpoints are those
-        that bound the cost of an edit, one at its end, and one being taken.
+        that bound the cost of an edit, one at its end, and one being taken. Recent tokens are
+        kept for the same bound, and at a few landmarks.
         """
         state = sum(part.nbytes(1, self.wide) + 16 for part in self.shape.kept)  # and alignment
         offsets = recurrence.wanted(0, context, 0, (), context)
@@ -83,8 +85,14 @@ class _Format:
         geometry = Geometry(layout, estimate, largest_buffer())
         n_pages = n_states * -(-state // geometry.page_bytes)
         for spec, block_pages in zip(layout.kinds, geometry.block_pages, strict=True):
-            n_blocks = spec.retention.blocks_to_reach(0, context)
-            n_pages += block_pages * (2 * n_blocks if spec.retention.bounded else n_blocks + 1)
+            own = spec.retention
+            n = own.blocks_to_reach(0, context)
+            n = 2 * n if own.bounded else n + 1
+            if own.thinned:
+                n_rungs = n_states or len(recurrence.rungs(context))
+                n += n_rungs * (n_blocks(own.span) + bool(state))
+                n += _LANDMARKS * (n_blocks(own.span + own.slack) + 1)
+            n_pages += block_pages * n
         return n_chats * n_pages * geometry.page_bytes
 
 
@@ -127,15 +135,25 @@ def _kept_notes(shape: ModelShape, context: int) -> list[str]:
     ]
 
 
-def _recent_notes(formats: Mapping[str, _Format]) -> list[str]:
-    layouts = [each.layout for name, each in formats.items() if name in _BITS and each.layout]
-    if not layouts:
+def _recent_notes(
+    formats: Mapping[str, _Format], context: int | None, n_chats: int | None
+) -> list[str]:
+    plain = {name: each.layout for name, each in formats.items() if "4" in name and each.layout}
+    layouts = {name: Layout(**own.options(), recent=_RECENT) for name, own in plain.items()}
+    if (name := next(iter(plain), None)) is None:
         return []
-    ring = Layout(**layouts[0].options(), recent=_RECENT).nbytes(1) - layouts[0].nbytes(1)
-    return [
-        f"With 4 bits, run with --recent {_RECENT}: for {show_bytes(ring)} more in each row, it "
-        "removes most of their error."
+    ring = show_bytes(layouts[name].nbytes(1) - plain[name].nbytes(1))
+    notes = [
+        f"With 4 bits, run with --recent {_RECENT}: for {ring} more in each row, it removes most "
+        "of their error."
     ]
+    if context and n_chats:
+        sizes = (
+            f"{_as_flag(replace(formats[name], layout=own).pool_bytes(context, n_chats))} at {name}"
+            for name, own in layouts.items()
+        )
+        notes.append(f"With --recent {_RECENT}, --max-bytes is {', and '.join(sizes)}.")
+    return notes
 
 
 def _as_flag(n_bytes: int) -> str:
@@ -158,7 +176,8 @@ def plan(
     formats, missing = _formats(shape)
     notes = [f"The model's own context length is {shape.context:,}."] if shape.context else []
     notes += [*_kept_notes(shape, context or shape.context or 1), *shape.notes, *missing]
-    notes += _recent_notes(formats)
+    unpooled = sorted({part.kind for part in shape.kept} - {STATE})
+    notes += _recent_notes(formats, context, None if unpooled else n_chats)
 
     columns: dict[str, list[str]] = {}
     if context is not None:
@@ -172,8 +191,8 @@ def plan(
             {0: "none fits", MAX_TOKENS: "any"}.get(n, f"{n:,}") for n in lengths
         ]
     if n_chats and context:
-        if own := sorted({part.kind for part in shape.kept} - {STATE}):
-            notes.append(f"No --max-bytes: a pool cannot hold this model's {', '.join(own)}.")
+        if unpooled:
+            notes.append(f"No --max-bytes: a pool cannot hold this model's {', '.join(unpooled)}.")
         else:
             columns[f"--max-bytes for {n_chats} chat{'s' * (n_chats > 1)}"] = [
                 _as_flag(each.pool_bytes(context, n_chats)) for each in formats.values()

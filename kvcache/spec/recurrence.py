@@ -1,4 +1,4 @@
-"""Where a recurrent layer's state is worth a checkpoint.
+"""Where a recurrent layer's state is worth a checkpoint, and a ring of recent tokens its rows.
 
 Such a layer keeps no tokens. Its state is valid at one offset only, so a prefix is a hit only up
 to a checkpoint. They are spaced so that a prompt which leaves a stored one d tokens before its end
@@ -46,6 +46,22 @@ def wanted(
     first, newest = max(start, last, reused), stop - stop % STRIDE
     offsets |= {n for n in (newest, *_ladder(first, newest)) if n > first}
     return sorted(n for n in offsets if start < n <= stop)
+
+
+def rungs(end: int) -> list[int]:
+    """Offsets that keep both bounds in a sequence of this length, with no record of earlier ones.
+
+    A longer sequence wants no offset before `end` that this one lacks, so none is dropped too soon.
+
+    >>> rungs(5000)
+    [512, 1024, 2048, 3072, 4096, 4608, 4864]
+    """
+    offsets, stride = {n for n in _FROM_THE_START if n <= end}, STRIDE
+    while stride <= end:
+        # An edit that may cost `stride` tokens, and not twice that, lies less than 2 strides back.
+        offsets.update(range(end - end % stride, max(end + STRIDE - 3 * stride, 0), -stride))
+        stride *= 2
+    return sorted(offsets)
 
 
 def dispensable(

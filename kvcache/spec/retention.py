@@ -27,6 +27,8 @@ class Retention(ABC):
     """Tokens held behind the window. A fused step overwrites these while it reads the rest."""
     bounded: ClassVar[bool]
     """Whether the layer stops growing. One that does not is limited by `capacity`."""
+    thinned: ClassVar[bool] = False
+    """Whether a pool keeps the tokens behind the window only where a prompt may go on from."""
     companion: ClassVar[str] = ""
     """What such a layer holds, if it is a hidden companion of one of the model's."""
 
@@ -142,6 +144,7 @@ class Recent(Sliding):
     """A quantized layer's newest tokens, as they were given."""
 
     companion = "recent tokens"
+    thinned = True  # All of them would take more than the codes save.
 
     @cached_property
     def slack(self) -> int:  # type: ignore[override]

@@ -104,6 +104,8 @@ class Call:
         """The call's launches, if their shapes stay the same from step to step."""
         if self.signature.has_queries:
             return self.fused
+        if self.islands:
+            return None
         return self.store.target.fused(self._a_region, self.write_plan, None)
 
     def check_history(self, layer: int) -> None:
@@ -124,9 +126,13 @@ class Call:
     def write_plan(self) -> Plan:
         return self._plan(writing=True)
 
+    @cached_property
+    def islands(self) -> list[Plan]:
+        return self.store.islands(self.kind, self.write_plan)
+
     def write(self, region: Region, keys: mx.array, values: mx.array) -> None:
-        if self.writes:
-            self.store.target.append(region, self.write_plan, keys, values)
+        for plan in (self.write_plan, *self.islands) if self.writes else ():
+            self.store.target.append(region, plan, keys, values)
 
     @cached_property
     def _from_inputs(self) -> bool:

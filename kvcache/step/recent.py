@@ -52,6 +52,8 @@ class RecentCall(Call):
     def traceable(self) -> Fused | None:
         if self.signature.has_queries:
             return self.fused
+        if self.islands or self.ring.islands:
+            return None
         plans = self.write_plan, self.ring.write_plan
         return self.store.target.fused_with_recent(self._some_regions, plans, None)
 

@@ -8,7 +8,7 @@ A global layer has no kept blocks and drops none. The arrays are never changed, 
 them, and each change of a table is one assignment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -104,6 +104,7 @@ class BlockTable:
             self.allocator.unrefer(real(gone)[::-1])
         if (n_columns := n_blocks(offset) - self.dropped) < len(self.blocks):
             gone, self.blocks = self.blocks[n_columns:], self.blocks[:n_columns]
+            self.unsound = frozenset(n for n in self.unsound if n < n_blocks(offset))
             self.allocator.unrefer(real(gone)[::-1])
         first = self.n_kept + self.dropped
         if (n_passed := oldest // BLOCK_TOKENS - first) > 0:
@@ -123,6 +124,14 @@ class BlockTable:
         self.allocator.unrefer(real(left))
         if n_cut:
             self.allocator.uncache(real(self.allocator.untag(cut)).tolist())
+
+    def cache_only(self, numbers: Container[int]) -> None:
+        """Let go of the other blocks that the window has passed."""
+        first, passed = self.n_kept + self.dropped - len(self.passed), self.passed.copy()
+        places = [i for i in np.flatnonzero(passed != NONE).tolist() if first + i not in numbers]
+        gone, passed[places] = real(self.allocator.untag(passed[places])), NONE
+        self.passed = passed
+        self.allocator.uncache(gone.tolist())
 
     def publishable(self) -> list[int]:
         """A block or NONE for every block number."""

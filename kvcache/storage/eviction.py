@@ -3,6 +3,7 @@
     global rows         N N N N N N N N N N N N N N N N N N N N N N N N N N
     sliding rows        . . C C C . . . . T T T . . . . . L L L . . . N N N
     checkpoints               C       .       T       .       L     .     N
+    recent tokens           C C       .     T T       .     L L     .   N N
                               ^ system prompt ^ turn          ^ prompt    ^ end
 
 The letters are those of Priority, and the dots serve only edits. Among equals the oldest goes
@@ -10,7 +11,7 @@ first, and a sequence loses its end before its start.
 """
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..spec import recurrence
 from ..spec.retention import BLOCK_TOKENS, Retention, n_blocks
@@ -49,6 +50,39 @@ def windows(retention: Retention, priorities: Mapping[int, Priority]) -> dict[in
     return found
 
 
+def worth_keeping(
+    index: PrefixIndex,
+    retention: Retention,
+    landmarks: Landmarks,
+    end: int,
+    checkpoints: Iterable[int],
+    branches: Iterable[int] = (),
+) -> set[int]:
+    """The numbers of a thinned layer's blocks that a sequence keeps once it has `end` tokens.
+
+    Those are the windows at its landmarks, with their slack, and at rungs that bound the cost of
+    leaving it anywhere else. A hybrid can go on only from its checkpoints, so they are its rungs.
+    """
+    marks = end, landmarks.reused, *foreseen(index, landmarks), *branches
+    numbers = set(windows(retention, dict.fromkeys(marks, Priority.LIKELY)))
+    rungs = checkpoints if index.recurrent else recurrence.rungs(max(end, landmarks.prompt_end))
+    return numbers.union(*(retention.blocks_to_continue(offset)[1] for offset in rungs))
+
+
+def _thin_rows(index: PrefixIndex, line: list[Node], text: bytes, landmarks: Landmarks) -> None:
+    """Drop what earlier turns kept on this line, unless another sequence still leaves it there."""
+    end = len(text) // WIDTH
+    for kind, retention in enumerate(index.retentions):
+        if not retention.thinned:
+            continue
+        checkpoints = (c.offset for _, c in checkpoints_on(line, text, end))
+        branches = *branches_on(line, superseded=False), *starts_on(line, text)
+        kept = worth_keeping(index, retention, landmarks, end, checkpoints, branches)
+        for number, node in enumerate(line[1:]):
+            if node.blocks[kind] != NONE and number not in kept:
+                index.forget(node, node.blocks[kind])
+
+
 def rate(index: PrefixIndex, line: list[Node], text: bytes, landmarks: Landmarks) -> None:
     """Rate and renew the blocks of a sequence that has just been stored."""
     allocator, end = index.allocator, len(text) // WIDTH
@@ -66,6 +100,7 @@ def rate(index: PrefixIndex, line: list[Node], text: bytes, landmarks: Landmarks
         ):
             priority = priority or _for_an_edit(offset, landmarks.turn, end)
             checkpoints.setdefault(n_blocks(offset) - 1, []).append((block, priority))
+    _thin_rows(index, line, text, landmarks)
     sliding = [windows(r, special(0)) if r.bounded else {} for r in index.retentions]
     common = max(landmarks.common, default=0) if allocator.queues.crowded else 0
     for number in reversed(range(len(line) - 1)):

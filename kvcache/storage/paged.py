@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, zip_longest
 from operator import attrgetter
 from typing import Any
 
@@ -46,6 +46,11 @@ class _Need:
         return (len(self.copied) + len(self.added) - len(self.recycled)) * self.table.block_pages
 
 
+def _tokens_of(numbers: Sequence[int], start: int) -> tuple[int, int]:
+    """Where some consecutive blocks begin and end in a write from `start`."""
+    return numbers[0] * BLOCK_TOKENS - start, (numbers[-1] + 1) * BLOCK_TOKENS - start
+
+
 def _forked(old: PagedRow, moving: bool) -> PagedRow:
     made = old.fork()
     if moving and old.reservation is not None:
@@ -64,6 +69,8 @@ class PagedStore(Store):
         self.regions, self.rows, self.origins = self.arenas.regions, rows, origins
         self._allocated: Any = None
         self._skips: dict[tuple[int, int], tuple[int, int]] = {}
+        self._islands: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        """By kind and row, like the skips: the ranges within those that are stored after all."""
         self._as_rings: set[int] = set()
         """The kinds that reuse their own blocks in this step."""
         self.key = pool.register(self, rows)
@@ -108,6 +115,17 @@ class PagedStore(Store):
 
     def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
         return self._skips.get((kind, row), (0, 0))
+
+    def islands(self, kind: int, plan: Plan) -> list[Plan]:
+        if not self._islands:
+            return []
+        by_row = (self._islands.get((kind, row.row), ()) for row in plan.rows)
+        plans = []
+        for ranges in zip_longest(*by_row, fillvalue=(0, 0)):
+            pairs = zip(plan.rows, ranges, strict=True)
+            rows = [row._replace(count=stop, skip_from=0, skip_to=at) for row, (at, stop) in pairs]
+            plans.append(self.plan_of(kind, rows))
+        return plans
 
     def overruns(self, kind: int, count: int) -> bool:
         retention = self.layout.kinds[kind].retention
@@ -155,10 +173,10 @@ class PagedStore(Store):
                 self._fill(needs)
                 for row in {need.row for need in needs}:
                     self.rows[row].update_promise(starts[row] + counts[row])
-            self._skips = {}
+            self._skips, self._islands = {}, {}
             for need in needs:
                 if need.behind:
-                    self._add_or_skip(need, starts[need.row])
+                    self._add_or_skip(need, starts[need.row], counts[need.row])
                 self._rate_new(need)
             self._note_weights(starts, counts)
         self._allocated = starts, counts
@@ -264,27 +282,39 @@ class PagedStore(Store):
         offsets = eviction.foreseen(self.pool.index, self.rows[need.row].landmarks)
         return eviction.windows(need.table.retention, offsets)
 
-    def _add_or_skip(self, need: _Need, start: int) -> None:
-        """Store the tokens behind the window: all if there is room, or those of some priority."""
+    def _worth_keeping(self, row: PagedRow, table: BlockTable, stop: int) -> set[int]:
+        """A checkpoint is taken after the step that passes it, so those to come count too."""
+        taken = (checkpoint.offset for checkpoint in row.checkpoints)
+        checkpoints = [*taken, *row.landmarks.checkpoints_wanted(0, stop)]
+        return eviction.worth_keeping(
+            self.pool.index, table.retention, row.landmarks, stop, checkpoints
+        )
+
+    def _add_or_skip(self, need: _Need, start: int, count: int) -> None:
+        """Store the tokens behind the window that are worth it, or only those of some priority."""
         blocks, table, behind = self.pool.blocks, need.table, need.behind
         foreseen = {n: priority for n, priority in self._foreseen(need).items() if n in behind}
-        choices: list[tuple[range, int]] = [] if need.recycled else [(range(0), Priority.LIKELY)]
-        if foreseen:  # A write can skip one range, so it skips the longest that has no priority.
-            edges = [behind.start - 1, *sorted(foreseen), behind.stop]
-            gaps = [range(low + 1, high) for low, high in pairwise(edges)]
-            choices.append((max(gaps, key=len), max(foreseen.values()) + 1))
-        for skipped, above in choices:
-            lacking = [n for n in behind if n not in skipped and table.block(n) == NONE]
+        worth = set(behind)
+        if table.retention.thinned:
+            worth &= self._worth_keeping(self.rows[need.row], table, start + count)
+        choices: list[tuple[set[int], int]] = [] if need.recycled else [(worth, Priority.LIKELY)]
+        if foreseen:
+            choices.append((set(foreseen), max(foreseen.values()) + 1))
+        for stored, above in choices:
+            lacking = [n for n in sorted(stored) if table.block(n) == NONE]
             if self.pool.spare_room(len(lacking) * table.block_pages, above):
                 if lacking:
                     table.put({n: blocks.allocate(table.block_pages, need.kind) for n in lacking})
                 break
         else:
-            skipped = behind
-        if skipped:
-            table.unsound = table.unsound.union(n for n in skipped if table.block(n) != NONE)
-            first, stop = skipped.start * BLOCK_TOKENS, skipped.stop * BLOCK_TOKENS
-            self._skips[need.kind, need.row] = first - start, stop - start
+            stored = set()
+        if skipped := [n for n in behind if n not in stored]:
+            # Those with no block too, since another layer's shorter calls may yet give them one.
+            table.unsound = table.unsound.union(skipped)
+            span = range(skipped[0], skipped[-1] + 1)
+            runs = ([*run] for is_stored, run in groupby(span, stored.__contains__) if is_stored)
+            self._skips[need.kind, need.row] = _tokens_of(span, start)
+            self._islands[need.kind, need.row] = [_tokens_of(run, start) for run in runs]
 
     def _rate_new(self, need: _Need) -> None:
         foreseen = self._foreseen(need)
@@ -297,10 +327,13 @@ class PagedStore(Store):
         with self.guard, self.pool.changing():
             for kind, tables in enumerate(self._tables):
                 layer_lens = seq_lens.layers[self.layout.kind_of.index(kind)]
-                for table, oldest, held in zip(
-                    tables, layer_lens.oldest, layer_lens.held, strict=True
+                for row, table, oldest, held in zip(
+                    self.rows, tables, layer_lens.oldest, layer_lens.held, strict=True
                 ):
+                    dropped = table.dropped
                     table.hold_only(oldest, held)
+                    if table.dropped > dropped and table.retention.thinned:
+                        table.cache_only(self._worth_keeping(row, table, held))
             for row, offset in zip(self.rows, seq_lens.offsets, strict=True):
                 row.go_to(offset)
 

@@ -54,6 +54,10 @@ class Store(ABC):
     def skipped(self, kind: int, row: int, start: int, count: int) -> tuple[int, int]:
         """The range of a write's tokens that there is no slot for."""
 
+    def islands(self, kind: int, plan: Plan) -> list[Plan]:
+        """Further plans for a write: of the stretches that have slots within what `plan` skips."""
+        return []
+
     @abstractmethod
     def overruns(self, kind: int, count: int) -> bool:
         """Whether the write that has room now skips tokens, or replaces some that it sees."""

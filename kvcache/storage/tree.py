@@ -116,13 +116,14 @@ def checkpoints_on(line: list[Node], text: bytes, stop: int) -> Iterator[tuple[N
                     yield node, checkpoint
 
 
-def branches_on(line: list[Node]) -> list[int]:
-    """The offsets, sorted, at which other stored sequences leave the line."""
+def branches_on(line: list[Node], superseded: bool = True) -> list[int]:
+    """The offsets, sorted, at which other stored sequences, even `superseded` ones, leave it."""
     offsets = set()
     for depth, (parent, node) in enumerate(pairwise(line)):
         if len(parent.children) > 1:
             first, near = depth * BLOCK_TOKENS, parent.around(node.tokens)
-            offsets |= {first + shared_length(n.tokens, node.tokens) for n in near if n is not node}
+            others = (n for n in near if n is not node and (superseded or not n.superseded))
+            offsets |= {first + shared_length(n.tokens, node.tokens) for n in others}
     return sorted(offsets - {0})
 
 

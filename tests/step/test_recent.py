@@ -182,8 +182,8 @@ def test_files_hits_and_the_disk(target, tmp_path):
         data.feed(cache, [200])
         cache.save(tmp_path / "cache")
         pool.release(cache, tokens)
-        cache, n_reused = pool.open([*tokens[:50], 999, 999])
-        assert n_reused == 50
+        cache, n_reused = pool.open([*tokens[:150], 999, 999])
+        assert n_reused == 150
         data.feed(cache, [1])
         data.feed(KVCache.load(tmp_path / "cache", pool=pool), [1])
     data.feed(KVCache.load(tmp_path / "cache"), [1])
