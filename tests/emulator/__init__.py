@@ -13,14 +13,16 @@ import weakref
 
 import mlx.core as mx
 import numpy as np
+from native import COMPILER
 
 import kvcache.targets
 from kvcache.spec.arguments import TARGETS, requested_target
+from kvcache.targets import selftest
 from kvcache.targets.kernels import KernelTarget
 
 from . import metal_rules, tracing
 from .buffers import Buffer, dense_view, raw_view
-from .compiler import COMPILER, compile_kernel, runtime
+from .compiler import compile_kernel, runtime
 from .generated import generated_source
 
 USABLE = sys.platform == "linux" and mx.default_device() == mx.cpu and bool(shutil.which(COMPILER))
@@ -135,7 +137,8 @@ class Kernel:
             (ctypes.c_void_p * len(addresses))(*addresses),
             (ctypes.c_uint * 3)(grid[0] // threads, *grid[1:]),
             threads,
-            compiled.library.poison,
+            ctypes.c_void_p(compiled.library.threadgroup_start()),
+            ctypes.c_size_t(compiled.library.threadgroup_bytes()),
             next(_seeds),
         )
         assert fault is None, fault.decode()
@@ -157,6 +160,7 @@ def install():
         return allocation
 
     tracing.stop_fusing()
+    selftest._DELAY_ROUNDS = 10  # A launch ends before the next begins, however late it is.
     mx.fast.metal_kernel, KernelTarget.allocate = Kernel, allocating
     KernelTarget.compile = staticmethod(tracing.compiled)
     kvcache.targets.available = lambda name: name == "metal" or available(name)

@@ -5,8 +5,7 @@ import mmap
 
 import mlx.core as mx
 import numpy as np
-
-from .compiler import SANITIZE
+from native import SANITIZE
 
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 _LARGEST_GUARDED = 2**20

@@ -10,6 +10,8 @@
 // in one section lets the runtime poison and measure them.
 #define EMULATED_THREADGROUP_ARRAY __attribute__((section("threadgroup_memory"))) static
 #define METAL_FUNC inline
+// Kernels are not optimized, and these run too often to be calls.
+#define BUILT_IN __attribute__((always_inline)) inline
 
 typedef unsigned char uint8_t;
 typedef unsigned short ushort, uint16_t;
@@ -35,11 +37,8 @@ struct float2 {
 };
 
 template <typename To, typename From>
-To as_type(From from) {
-  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
-  To to;
-  __builtin_memcpy(&to, &from, sizeof(To));
-  return to;
+BUILT_IN To as_type(From from) {
+  return __builtin_bit_cast(To, from); // As in Metal, the sizes must be equal.
 }
 
 // As in Metal, a float does not narrow to bfloat without a cast.
@@ -91,38 +90,36 @@ struct Position {
   uint thread_index_in_threadgroup, thread_index_in_simdgroup, simdgroup_index_in_threadgroup;
 };
 
-// Every lane offers four words and gets those of all 32. `site` tells call sites apart, so that
-// lanes meeting in divergent code are caught.
-extern "C" const uint (*emulator_exchange(const uint* words, int site, uint* lane))[4];
+// Every lane offers a word and gets those of all 32. `site` tells call sites apart, so that lanes
+// meeting in divergent code are caught.
+struct Exchanged {
+  const uint* words;
+  uint lane;
+};
+extern "C" Exchanged emulator_exchange(uint word, int site);
 extern "C" void emulator_barrier(int site);
 
 enum class mem_flags { mem_threadgroup, mem_device };
 inline void threadgroup_barrier(mem_flags, int site = __builtin_LINE()) { emulator_barrier(site); }
 
 inline void simdgroup_barrier(mem_flags, int site = __builtin_LINE()) {
-  uint lane, words[4] = {};
-  emulator_exchange(words, site, &lane);
+  emulator_exchange(0, site);
 }
 
 inline bool simd_any(bool value, int site = __builtin_LINE()) {
-  uint lane, words[4] = {value};
-  const auto all = emulator_exchange(words, site, &lane);
-  for (int i = 0; i < 32; i++) value |= all[i][0];
-  return value;
+  static const uint none[32] = {};
+  return __builtin_memcmp(emulator_exchange(value, site).words, none, sizeof(none));
 }
 
 template <typename T>
-T simd_shuffle_xor(T value, ushort mask, int site = __builtin_LINE()) {
-  uint lane, words[4] = {as_type<uint>(value)};
-  const auto all = emulator_exchange(words, site, &lane);
-  return as_type<T>(all[lane ^ mask][0]);
+BUILT_IN T simd_shuffle_xor(T value, ushort mask, int site = __builtin_LINE()) {
+  const Exchanged all = emulator_exchange(as_type<uint>(value), site);
+  return as_type<T>(all.words[all.lane ^ mask]);
 }
 
 inline float simd_sum(float value, int site = __builtin_LINE()) {
-  uint lane, words[4] = {as_type<uint>(value)};
-  const auto all = emulator_exchange(words, site, &lane);
   float sums[32];
-  for (int i = 0; i < 32; i++) sums[i] = as_type<float>(all[i][0]);
+  __builtin_memcpy(sums, emulator_exchange(as_type<uint>(value), site).words, sizeof(sums));
   for (int n = 16; n > 0; n /= 2) {
     for (int i = 0; i < n; i++) sums[i] += sums[i + n];
   }
@@ -137,7 +134,7 @@ struct simdgroup_matrix {
 
 extern "C" void emulator_multiply(const float2* a, const float2* b, float2* sum, int site);
 
-inline void simdgroup_multiply_accumulate(
+BUILT_IN void simdgroup_multiply_accumulate(
     simdgroup_matrix<float, 8, 8>& d,
     simdgroup_matrix<float, 8, 8> a,
     simdgroup_matrix<float, 8, 8> b,

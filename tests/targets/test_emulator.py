@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 import pytest
+from native import SANITIZE
 
 
 def run(emulated, body):
@@ -45,7 +46,7 @@ def test_a_missing_barrier_gives_a_wrong_result(emulated):
     ],
 )
 def test_a_faulty_kernel_fails(emulated, body, message):
-    if emulated.compiler.SANITIZE and "outside" in message:
+    if SANITIZE and "outside" in message:
         pytest.skip("the sanitizer ends the process instead")
     with pytest.raises(AssertionError, match=message):
         run(emulated, body)
