@@ -4,6 +4,11 @@ import tempfile
 from collections import defaultdict
 from dataclasses import replace
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin.
+
+import quick_mlx  # noqa: F401
+
+# isort: split
 import emulator
 import mlx.core as mx
 import pytest
@@ -19,6 +24,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.pop("KVCACHE_TARGET", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each child compiles the package again.
 # Float32 products are otherwise rounded to tf32 on CUDA, in stock attention and in the models.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 _REMEMBERED = tempfile.TemporaryDirectory(prefix="kvcache-tests-")
@@ -46,12 +52,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sweep: runs each value of each parameter, not each mix")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Imports make many objects and little garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 @pytest.hookimpl(trylast=True)  # After -k, so that the sample is of the cases that were asked for.
 def pytest_collection_modifyitems(config, items):
     spare = sweeps.spare_cases(items)
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
-    gc.freeze()  # Or each collection of garbage walks all that has been imported.
 
 
 def pytest_sessionstart():
@@ -59,6 +74,13 @@ def pytest_sessionstart():
     wanted = os.environ.get("KVCACHE_TEST_REQUIRE")
     if wanted and wanted not in [param.id for param in KERNEL_TARGETS]:
         pytest.exit(f"KVCACHE_TEST_REQUIRE={wanted}, which is not available here", returncode=1)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Or each collection of garbage walks all that earlier tests have imported and kept."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["ops", *KERNEL_TARGETS])

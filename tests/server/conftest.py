@@ -1,6 +1,5 @@
 import contextlib
 import functools
-import gc
 import logging
 from unittest import mock
 
@@ -86,14 +85,6 @@ def patient_headers():
     """On a busy machine an error would otherwise come now with its status, and now as an event."""
     with mock.patch("kvcache.server.responder.HEADERS_SECONDS", 60):
         yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """As in the command. A server collects garbage whenever it loads a model."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

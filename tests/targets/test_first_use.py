@@ -11,15 +11,20 @@ from support import feed, held, new_cache
 from kvcache import KVCache, KVCacheError, targets
 from kvcache.cli.main import main
 from kvcache.spec.versions import TESTED, is_tested
-from kvcache.targets import memo, race, selftest, sources, timing, tuning
+from kvcache.targets import memo, race, selftest, selftest_sparse, sources, timing, tuning
 
 
 @pytest.fixture
 def ran(automatic, monkeypatch):
     """The checks and races that were started. Each check passes, and the kernels win each race."""
     log = []
-    for name in ("check_storage", "check_attention", "check_ordering", "check_copies"):
-        monkeypatch.setattr(selftest, name, lambda *args, name=name, **options: log.append(name))
+    checks = {
+        selftest: ("storage", "attention", "recent", "ordering", "copies"),
+        selftest_sparse: ("taking", "chosen", "choosing"),
+    }
+    for module, kinds in checks.items():
+        for name in (f"check_{kind}" for kind in kinds):
+            monkeypatch.setattr(module, name, lambda *args, name=name, **options: log.append(name))
     monkeypatch.setattr(race, "run", lambda *args: log.append("race") or 0.5)
     return log
 
