@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..spec.retention import BLOCK_TOKENS
+from ..spec.retention import BLOCK_TOKENS, n_blocks
 from ..storage.hits import Reason, Stored
 from ..storage.reports import Lookup
 from ..storage.tree import WIDTH
-from .file_format import SPAN, STATE
+from .file_format import STATE
 from .index import Entry
 
 
@@ -40,18 +40,16 @@ class Files:
         self.checkpoints = {
             e.stop: e for e in self.entries if e.kind == STATE and e.shared == e.stop
         }
-        self._spans: dict[tuple[int, int], list[Entry]] = defaultdict(list)
-        for entry in self.entries:
-            self._spans[entry.kind, entry.first // SPAN].append(entry)
+        self._best: dict[tuple[int, int], tuple[int, Entry]] = {}
+        for entry in reversed(self.entries):
+            for number in range(n_blocks(entry.first), n_blocks(entry.shared)):
+                reach = min(entry.shared, (number + 1) * BLOCK_TOKENS)
+                if reach >= self._best.get((entry.kind, number), (0,))[0]:
+                    self._best[entry.kind, number] = reach, entry
 
     def best(self, kind: int, number: int) -> tuple[int, Entry | None]:
         """The offset up to which the disk has a block's tokens, and the newest file that has."""
-        first = number * BLOCK_TOKENS
-        reach, best = first, None
-        for entry in self._spans.get((kind, first // SPAN), ()):
-            if entry.first <= first and reach < min(entry.shared, first + BLOCK_TOKENS):
-                reach, best = min(entry.shared, first + BLOCK_TOKENS), entry
-        return reach, best
+        return self._best.get((kind, number)) or (number * BLOCK_TOKENS, None)
 
 
 class Survey(Stored):

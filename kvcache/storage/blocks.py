@@ -166,7 +166,7 @@ class BlockAllocator:
 
     def rate(self, block: int, priority: Priority) -> None:
         """Set a block's priority, and make it the youngest of that priority."""
-        cached = self._dequeue(block)
+        cached = not self.ref_count.item(block) and self._dequeue(block)
         self.priority[block] = priority
         if cached:
             self._enqueue(block)

@@ -42,8 +42,9 @@ class PrefixIndex:
 
     def has_checked(self, block: int) -> bool:
         """Whether all of a block is in a tree, and so is known to be finite."""
-        nodes = self._holders.get(block, ())
-        return any(len(n.tokens) == BLOCK_BYTES or block not in n.blocks for n in nodes[:1])
+        if not (nodes := self._holders.get(block)):
+            return False
+        return len(nodes[0].tokens) == BLOCK_BYTES or block not in nodes[0].blocks
 
     def unsaved(self) -> list[int]:
         """The blocks that only memory has, by priority and then with the newest last."""

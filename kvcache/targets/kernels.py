@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -169,6 +169,8 @@ class KernelTarget(Target):
         self.tuning = tuning.CUDA if name == "cuda" else tuning.METAL
         self.uploads = CudaUploads() if name == "cuda" else Uploads()
         self._variants = Variants(cuda=name == "cuda")
+        self._transfers = lru_cache(maxsize=4)(self._plan_transfers)
+        """Every layer of a fork, a growth or a restore makes the same moves."""
 
     def upload(self, values: Integers) -> mx.array:
         return self.uploads.array(values)
@@ -484,26 +486,37 @@ class KernelTarget(Target):
         n_strips: int,
         record_format: Records,
     ) -> None:
-        size = record_format.record_bytes
-        word = min(source.buffer.itemsize, target.buffer.itemsize, size & -size)
-        pitches = source.buffer.shape[1], target.buffer.shape[1]
+        size, old, new = record_format.record_bytes, source.buffer, target.buffer
+        word, pitches = min(old.itemsize, new.itemsize, size & -size), (old.shape[1], new.shape[1])
+        for launch, runs in self._transfers(tuple(moves), n_strips, size, word, pitches):
+            launch.run([runs], target, source)
+
+    def _plan_transfers(
+        self,
+        moves: Sequence[tuple[Run, Run]],
+        n_strips: int,
+        record_bytes: int,
+        word: int,
+        pitches: tuple[int, int],
+    ) -> list[tuple[Launch, mx.array]]:
         kernel, per_group = self._copying_kernel(
             "transfer",
             ["runs", "source", "source_ticket", *STORAGE],
             ["next_source_ticket", "next_ticket"],
             word,
-            record=record_format.record_bytes,
+            record=record_bytes,
         )
+        launches = []
         for first in range(0, len(moves), MAX_ROWS):
             some = moves[first : first + MAX_ROWS]
             fields: list[int] = []
             for old, new in some:
                 fields += (old.strip, old.slot, old.pitch or pitches[0])
                 fields += (new.strip, new.slot, new.pitch or pitches[1], new.length)
-            runs = integers(tuple(fields))
-            words = max(run.length for run, _ in some) * record_format.record_bytes // word
+            words = max(run.length for run, _ in some) * record_bytes // word
             groups = ceil_div(words, per_group), n_strips, len(some)
-            Launch(kernel, groups, _COPY_THREADS, (), 2).run([runs], target, source)
+            launches.append((Launch(kernel, groups, _COPY_THREADS, (), 2), integers(fields)))
+        return launches
 
     def _elementwise(
         self, name: str, inputs: dict[str, mx.array], like: mx.array, **defines: object

@@ -1,7 +1,7 @@
 """Compile kernels once, and launch them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import Any, cast
 
 import mlx.core as mx
@@ -41,9 +41,7 @@ def first_ticket() -> mx.array:
     return ticket
 
 
-@lru_cache(maxsize=4)
-def integers(values: tuple[int, ...]) -> mx.array:
-    """Cached, since every layer of a fork or a growth asks for the same ones."""
+def integers(values: Sequence[int]) -> mx.array:
     return mx.array([*values, *[0] * (LEAST_DEVICE_SIZE - len(values))], mx.int32)
 
 
