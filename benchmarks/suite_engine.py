@@ -278,7 +278,7 @@ def until(kind: type, heard: Any) -> list[tuple[float, Any]]:
     return seen
 
 
-def longest_gap(name: str, server: Any, stored: list[int]) -> Result:
+def longest_gap(name: str, server: Any, stored: list[int]) -> Iterator[Result]:
     """The waiting requests share the stream's prompt, and fit the pool only once it has ended."""
     chance = random.Random(1)
     start = chance.choices(range(200), k=len(stored) // 8)
@@ -290,16 +290,20 @@ def longest_gap(name: str, server: Any, stored: list[int]) -> Result:
     arrived = time.perf_counter()
     time.sleep(0.6)
     began, restored = time.perf_counter(), ask(server, stored, 1)[1]
-    (_, started), *_, (ended, _) = until(events.Finished, restored)
+    (opened, started), *_, (ended, _) = until(events.Finished, restored)
     time.sleep(0.5)
     for generation in (*waiting, stream):
         generation.cancel()
-    times = [at for at, _ in until(events.Finished, heard) if arrived < at < ended + 0.5]
-    gaps = np.diff(times) * 1e3
-    details = {"from_disk": started.n_from_disk, "restore_s": ended - began, "step_ms": step}
-    details["longest"] = np.sort(gaps)[-5:].round(1).tolist()
-    row = f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}"
-    return Result(row, max(gaps), 3 * step, "ms", 1, "within three of its steps", details)
+    times = np.array([at for at, _ in until(events.Finished, heard) if arrived < at])
+    details = {"from_disk": started.n_from_disk, "restore_s": opened - began, "step_ms": step}
+    rows = {
+        f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}": opened,
+        "The same, until the restored request has had its pass and is stored again": ended + 0.5,
+    }
+    for row, end in rows.items():
+        gaps = np.diff(times[times < end]) * 1e3
+        more = {"longest": np.sort(gaps)[-5:].round(1).tolist(), "median": np.median(gaps)}
+        yield Result(row, max(gaps), 3 * step, "ms", 1, "within three of its steps", details | more)
 
 
 def with_drafts(name: str, more: bool) -> Iterator[Result | None]:
@@ -338,7 +342,7 @@ def beside_others(name: str) -> Iterator[Result | None]:
         pool.flush()
         yield None
         time_passes(server)
-        yield longest_gap(name, server, stored)
+        yield from longest_gap(name, server, stored)
         pool.clear()
         pool.close()  # From here on there is no disk.
         with scripted(streams):
