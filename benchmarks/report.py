@@ -25,7 +25,7 @@ TABLES = {
         ("disk_counts", "Written.*B(, with the exit)?$"),
     ],
     "drafts": [("drafts_modelled", ""), ("engine", "^Drafts|first two")],
-    "engine": [("engine", "gap|seed"), ("images", ""), ("server", "HTTP"), ("streams", "")],
+    "engine": [("engine", "gap|same|seed"), ("images", ""), ("server", "HTTP"), ("streams", "")],
     "instructions": [("instructions", "")],
     "time": [
         ("attention", r"128K$|128K, (pooled|\d bits)|rows"),
