@@ -50,6 +50,8 @@ def pytest_report_header():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sweep: runs each value of each parameter, not each mix")
+    if config.getoption("dist", None) == "load":  # What -n implies.
+        config.option.dist = "worksteal"  # Keeps most modules, and their fixtures, in one worker.
 
 
 @pytest.hookimpl(wrapper=True)
@@ -67,6 +69,7 @@ def pytest_collection_modifyitems(config, items):
     spare = sweeps.spare_cases(items)
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # Too long to share out last.
 
 
 def pytest_sessionstart():

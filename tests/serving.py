@@ -7,8 +7,7 @@ import threading
 import time
 from unittest import mock
 
-from local_server import Client, server_process, server_thread
-from sdk_chats import openai_sdk
+from local_server import Client, server_thread
 
 from kvcache.engine.messages import Cancellation
 from kvcache.lm.batch_caches import BatchCache
@@ -94,13 +93,6 @@ def served(model, *flags, ahead=False):
     offline = mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with offline, server_thread("--model", model, *flags) as started:
         yield Served(started)
-
-
-@contextlib.contextmanager
-def server(model, *flags):
-    """The command, with OpenAI's own client."""
-    with server_process("--model", model, *flags) as (client, _):
-        yield openai_sdk(client.port)
 
 
 def chat(client, text, max_tokens=8, **options):

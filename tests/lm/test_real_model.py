@@ -6,6 +6,7 @@ summing attention may then pick different tokens.
 
 import json
 import shutil
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -16,6 +17,7 @@ from mlx_lm.models import cache as stock
 from mlx_lm.models.base import create_causal_mask
 
 from kvcache.lm import PromptCache, attach, detach
+from kvcache.model.runner import Runner
 
 pytestmark = pytest.mark.real_model
 N = 6
@@ -27,7 +29,16 @@ TEXTS = ["The capital of France is", "One, two,"]
 def loaded():
     model, tokenizer = mlx_lm.load(real_model.name())
     model.set_dtype(mx.float32)
-    return model, tokenizer, [mlx_lm.generate(model, tokenizer, t, max_tokens=N) for t in TEXTS]
+    wanted = [mlx_lm.generate(model, tokenizer, text, max_tokens=N) for text in TEXTS]
+    probe, found = Runner._probe, []
+
+    def probe_once(runner):
+        """It runs on `ops` with none of the options, so each test would find the same."""
+        found[:] = found or probe(runner)
+        return tuple(found)
+
+    with mock.patch.object(Runner, "_probe", probe_once):
+        yield model, tokenizer, wanted
 
 
 @pytest.fixture
@@ -73,13 +84,15 @@ def test_reuse_changes_no_answer(target, real):
 
 
 def test_the_server(real, tmp_path):
-    from serving import server
+    from sdk_chats import openai_sdk
+    from serving import served
 
     model, tokenizer, wanted = real
     mx.save_safetensors(str(tmp_path / "model.safetensors"), dict(tree_flatten(model.parameters())))
     tokenizer.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(vars(model.args)))
-    with server(tmp_path, "--max-bytes", "32MB", "--no-drafts") as client:
+    with served(tmp_path, "--max-bytes", "32MB", "--no-drafts") as server:
+        client = openai_sdk(server.port)
         for n_reused in (0, 4):
             options = {"model": "default_model", "max_tokens": N, "temperature": 0}
             response = client.completions.create(prompt=TEXTS[0], **options)
