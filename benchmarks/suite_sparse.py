@@ -31,7 +31,7 @@ import kvcache
 from kvcache import KVCache, Step
 
 _HIDDEN, _BUDGET = 64, sized(2 * K, 16)
-_ROWS, _LAYERS = (16, 4) if MODE == "real" else (2, 2)
+_ROWS, _LAYERS = (16, 8) if MODE == "real" else (2, 2)
 _LONG, _STEPS = sized(128 * K, 256), sized(250, 32)  # The steps that are timed end below `_LONG`.
 _NEW, _HELD, _MOST_HELD = sized((2 * K, 32 * K, 256 * K), (24, 64, 128))
 _MOST_TEMPORARIES = 2e9
@@ -105,7 +105,7 @@ class _DeepSeek(_Family):
     name, host, prefill_target = "DeepSeek-V3.2", "mlx-lm", 3
 
     def __init__(self) -> None:
-        self.heads, self.index_heads, rank = sized((128, 64, 512), (4, 4, 32))
+        self.heads, self.index_heads, rank = sized((128, 64, 512), (4, 4, 128))
         self.options = {"n_kv_heads": 1, "head_dim": rank, "value_dim": 64, "index_dim": 128}
         self.query_dim = rank + 64
         args = deepseek_v32.ModelArgs(
@@ -189,7 +189,7 @@ def _decoder(family: _Family, n_layers: int) -> Callable[[], mx.array]:
     def forward(step: Step, x: dict[str, mx.array]) -> mx.array:
         for layer in range(n_layers):
             out = family.layer(step, layer, x)
-            x = x | {"rows": out.reshape(_ROWS, 1, 1, -1)[..., :128]}
+            x = x | {"rows": out[:, :1, :, :128]}
         return out
 
     def decode() -> mx.array:
@@ -216,7 +216,7 @@ def _decoding(make: Callable[[], _Family]) -> Iterator[Result]:
     meaning = "of the bytes read are index or chosen rows, and the rest temporaries"
     yield Result(f"{name}, bytes", read / 1e6, _ROWS * live / 1e6, "MB", 1 / 1.2, meaning)
     clean()
-    (ours,) = race([_decoder(family, _LAYERS)], _LAYERS, overlaps=[True])
+    (ours,) = race([_decoder(family, _LAYERS)], _LAYERS, overlaps=[True], n=32)
     clean()
     yield against_floor(f"{name}, bandwidth", ours, _ROWS * live, 0.5)
     # Dense attention on so many rows leaves no room for a second layer or step at a time.

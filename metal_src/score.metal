@@ -27,22 +27,48 @@ METAL_FUNC int column_of_result(int result, int lane) {
 #endif
 }
 
-// Add one half of two index rows to `products`, which is [tile][token][column].
-template <typename S>
-METAL_FUNC void add_half(
-    thread float* products,
-    const device uint8_t* first,
-    const device uint8_t* second,
-    const threadgroup uint4* queries,
-    int lane) {
-  typedef typename Scored<S>::Load Load;
+// A lane loads its two index rows in steps: the rounds of one half, and then those of the other.
+// It asks for each AHEAD steps before its use, across turns, so memory is busy during the products.
+CONSTANT_INT HALF_STEPS = Scored<Keys>::ROUNDS;
+CONSTANT_INT STEPS = 2 * HALF_STEPS;
+CONSTANT_INT AHEAD = STEPS < 4 || (TILES > 4 && RESULTS > 1) ? 2 : 4; // as registers allow
+
+struct Loads {
+  Scored<Keys>::Load first[HALF_STEPS][2];
+  Scored<Values>::Load second[HALF_STEPS][2];
+};
+
+METAL_FUNC void fetch(thread Loads& loads, const device uint8_t* records, uint2 places, int step, int lane) {
   UNROLL
-  for (int round = 0; round < Scored<S>::ROUNDS; round++) {
-    const Load rows[2] = {
-        load_chunk<Load, 4>(first, tile_quad(lane), 4 * round),
-        load_chunk<Load, 4>(second, tile_quad(lane), 4 * round)};
-    score_round<S>(products, rows, queries, round, lane);
+  for (int i = 0; i < 2; i++) {
+    const device uint8_t* record = records + uint64_t(i == 0 ? places.x : places.y) * KV_RECORD;
+    const int round = step % HALF_STEPS;
+    if (step < HALF_STEPS) {
+      loads.first[round][i] = load_chunk<Scored<Keys>::Load, 4>(record, tile_quad(lane), 4 * round);
+    } else {
+      loads.second[round][i] = load_chunk<Scored<Values>::Load, 4>(record, tile_quad(lane), 4 * round);
+    }
   }
+}
+
+// Goes through a lane's index rows, two blocks at a time. Past the end it repeats one that is held.
+struct Walk {
+  int number; // of the first block
+  int slot;
+  int first_slot;
+  int block;
+  int end;
+  int last; // the newest position that is held
+};
+
+METAL_FUNC uint2 next_places(thread Walk& walk, const thread Sequence& sequence) {
+  uint2 places;
+  places.x = record_at(sequence, min(min(walk.number, walk.end - 1) * walk.block + walk.slot, walk.last));
+  places.y = record_at(sequence, min(min(walk.number + 1, walk.end - 1) * walk.block + walk.slot, walk.last));
+  const bool ends_block = walk.slot + 1 == walk.block;
+  walk.number += ends_block ? 16 * KV_SIMDGROUPS : 0;
+  walk.slot = ends_block ? walk.first_slot : walk.slot + 1;
+  return places;
 }
 
 METAL_FUNC float
@@ -90,6 +116,26 @@ KERNEL_BODY {
     return;
   }
 
+#if KV_PAGED
+  const kv::Sequence sequence = kv::open_sequence(plan, row, 0, table, table_shape, member);
+#else
+  const kv::Sequence sequence = kv::open_sequence(plan, row, 0, storage_shape);
+#endif
+  const device uint8_t* records = kv::readable(storage) + kv::first_record(sequence) * KV_RECORD;
+  const int block = rule[kv::BLOCK];
+  const int first_slot = rule[kv::GROUP] - 1;
+  const int width = rule[kv::WIDTH];
+  int number = begin + 16 * simdgroup + 2 * kv::tile_row(lane);
+  kv::Walk walk = {number, first_slot, first_slot, block, end, last};
+  // Places are looked up a turn before their loads. The first rows arrive while the queries are staged.
+  uint2 places = kv::next_places(walk, sequence);
+  uint2 later = kv::next_places(walk, sequence);
+  kv::Loads loads;
+  UNROLL
+  for (int step = 0; step < kv::AHEAD; step++) {
+    kv::fetch(loads, records, places, step, lane);
+  }
+
   // Columns past the last query or head repeat it, and are given no weight or not written.
   UNROLL
   for (int i = 0; i < (KV_COLUMNS + KV_SIMDGROUPS - 1) / KV_SIMDGROUPS; i++) {
@@ -113,38 +159,26 @@ KERNEL_BODY {
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
-#if KV_PAGED
-  const kv::Sequence sequence = kv::open_sequence(plan, row, 0, table, table_shape, member);
-#else
-  const kv::Sequence sequence = kv::open_sequence(plan, row, 0, storage_shape);
-#endif
-  const device uint8_t* records = kv::readable(storage) + kv::first_record(sequence) * KV_RECORD;
-  const int block = rule[kv::BLOCK];
-  const int first_slot = rule[kv::GROUP] - 1;
-  const int width = rule[kv::WIDTH];
-  // Places are looked up a turn ahead. Those past the end repeat a token that the row holds.
-  int number = begin + 16 * simdgroup + 2 * kv::tile_row(lane);
-  uint places[2];
-  UNROLL
-  for (int token = 0; token < 2; token++) {
-    places[token] = kv::record_at(sequence, min(min(number + token, end - 1) * block + first_slot, last));
-  }
   for (int first = begin + 16 * simdgroup; first < end; first += 16 * KV_SIMDGROUPS) {
     float best[kv::RESULTS][2];
     NO_UNROLL
     for (int slot = first_slot; slot < block; slot++) {
-      const device uint8_t* rows[2] = {
-          records + uint64_t(places[0]) * KV_RECORD, records + uint64_t(places[1]) * KV_RECORD};
-      const bool ends_block = slot + 1 == block;
-      UNROLL
-      for (int token = 0; token < 2; token++) {
-        const int next = min(number + token + (ends_block ? 16 * KV_SIMDGROUPS : 0), end - 1);
-        places[token] = kv::record_at(sequence, min(next * block + (ends_block ? first_slot : slot + 1), last));
-      }
-      float products[4 * kv::TILES] = {};
+      const uint2 looked_up = kv::next_places(walk, sequence);
+      float products[4 * kv::TILES] = {}; // [tile][token][column]
       simdgroup_barrier(mem_flags::mem_threadgroup); // Keeps the queries out of registers.
-      kv::add_half<kv::Keys>(products, rows[0], rows[1], staged, lane);
-      kv::add_half<kv::Values>(products, rows[0], rows[1], staged + kv::Scored<kv::Keys>::SPACE, lane);
+      UNROLL
+      for (int step = 0; step < kv::STEPS; step++) {
+        const int round = step % kv::HALF_STEPS;
+        if (step < kv::HALF_STEPS) {
+          kv::score_round<kv::Keys>(products, loads.first[round], staged, round, lane);
+        } else {
+          kv::score_round<kv::Values>(products, loads.second[round], staged + kv::Scored<kv::Keys>::SPACE, round, lane);
+        }
+        const int due = step + kv::AHEAD;
+        kv::fetch(loads, records, due < kv::STEPS ? places : later, due % kv::STEPS, lane);
+      }
+      places = later;
+      later = looked_up;
       UNROLL
       for (int i = 0; i < 2 * kv::RESULTS; i++) {
         const float score = kv::result_of(products, staged_weights, i / 2, i % 2, lane);

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -15,7 +16,7 @@ import mlx.core as mx
 from .. import targets
 from ..spec.device import piece_bytes
 from ..spec.layout import LayerSpec
-from ..targets.base import Choice, Listing, Reader, Region, Scoring, Seen, Target
+from ..targets.base import Choice, Lined, Listing, Reader, Region, Scoring, Seen, Target
 from ..targets.plan import Plan
 
 _MOST_BYTES = 2**28
@@ -33,10 +34,20 @@ class Take(NamedTuple):
         return Seen(keys, values)
 
     def reader(self, target: Target, region: Region, plan: Plan) -> Reader:
-        reader = target.taking(region, plan, self.n_tokens)
-        if reader.variant is not None:
-            targets.require(target, reader.variant)
-        return reader
+        return _tested(target, target.taking(region, plan, self.n_tokens))
+
+
+class Group(NamedTuple):
+    """run(region, rows): a call's index rows, lined up behind those that share their groups."""
+
+    size: int
+    n_tokens: int
+
+    def blank(self, spec: LayerSpec, n_rows: int) -> Lined:
+        return Lined(*starmap(mx.zeros, Lined.sizes(spec.format, n_rows, *self)))
+
+    def reader(self, target: Target, region: Region, plan: Plan) -> Reader:
+        return _tested(target, target.grouping(region, plan, *self))
 
 
 class Choose(NamedTuple):
@@ -118,10 +129,16 @@ class AttendChosen(NamedTuple):
         return Reader(run, [spans, *take.arrays], take.sizes)
 
 
-Request = Take | Choose | AttendChosen
+Request = Take | Group | Choose | AttendChosen
 watcher: ContextVar[Callable[[Target, Request, Plan], None] | None]
 watcher = ContextVar("watcher", default=None)
 """Is shown every request that is planned."""
+
+
+def _tested(target: Target, reader: Reader) -> Reader:
+    if reader.variant is not None:
+        targets.require(target, reader.variant)
+    return reader
 
 
 def _in_parts(

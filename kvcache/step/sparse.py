@@ -10,7 +10,7 @@ from ..spec.arguments import index, integer
 from ..spec.layout import Layout
 from ..spec.retention import MAX_TOKENS
 from ..targets.base import Choice, Listing, Reader, Region
-from .readers import AttendChosen, Choose, Request, Take
+from .readers import AttendChosen, Choose, Group, Request, Take
 from .signature import Signature, cast, cast_back, check_array
 
 Summarize = Callable[[mx.array, mx.array], mx.array]
@@ -80,16 +80,14 @@ def _with_summaries(step: _Step, layer: int, rows: mx.array, summarize: Summariz
     """
     companion, group = step._layout.index_of[layer], step._layout.index_group
     n_rows, _, n_tokens, dim = rows.shape
-    positions = step.positions[:, None] + mx.arange(1 - group, n_tokens)
-    take = step._reader(companion, Take(group - 1))
-    earlier = take.run(step._regions[companion], positions[:, None, : group - 1])
-    both = mx.concatenate([mx.concatenate(list(earlier[:2]), axis=3), rows], axis=2)
-    strides = both.shape[2] * dim, 0, dim, dim, 1
-    groups = mx.as_strided(both, (n_rows, 1, n_tokens, group, dim), strides)
-    firsts = positions[:, :n_tokens]
+    reader = step._reader(companion, Group(group, n_tokens))
+    groups, firsts, ends = reader.run(step._regions[companion], rows)
+    if n_tokens > 1:
+        strides = groups.shape[3] * dim, 0, dim, dim, 1
+        groups = mx.as_strided(groups, (n_rows, 1, n_tokens, group, dim), strides)
     summaries = summarize(groups, firsts)
     check_array("summarize()", summaries, rows.shape, layer)
-    return mx.where((firsts % group)[:, None, :, None], rows, cast(summaries, rows.dtype))
+    return mx.where(ends, cast(summaries, rows.dtype), rows)
 
 
 def choose(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -16,6 +17,13 @@ from ..targets.base import Region, Target
 from ..targets.plan import Plan, RowPlan, Run
 
 T = TypeVar("T")
+
+
+@lru_cache(maxsize=1)
+def _whole_rows(first: int, starts: tuple[int, ...], counts: tuple[int, ...]) -> list[RowPlan]:
+    """Of a layer that keeps every token. A sparse layer's step has five plans of the same rows."""
+    rows = enumerate(zip(starts, counts, strict=True), first)
+    return [RowPlan(row, start, count, 0) for row, (start, count) in rows]
 
 
 class Store(ABC):
@@ -173,11 +181,10 @@ class Store(ABC):
     ) -> Plan:
         """A plan for `counts` tokens from `starts`: to write them, or to read all they see."""
         retention = self.layout.kinds[kind].retention
+        if not retention.bounded:
+            return self.plan_of(kind, [*_whole_rows(first_row, tuple(starts), tuple(counts))])
         keep, rows = retention.keep, []
         for row, (start, count) in enumerate(zip(starts, counts, strict=True), first_row):
-            if not retention.bounded:
-                rows.append(RowPlan(row, start, count, 0))
-                continue
             origin = retention.oldest_seen(start)
             gap, skip = origin - keep, (0, 0)
             if writing:

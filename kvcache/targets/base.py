@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ..spec.formats import Records
+from ..spec.formats import Format, Records
 from ..spec.layout import LayerSpec
 from .plan import Plan, Run
 
@@ -118,6 +118,27 @@ class Choice(NamedTuple):
         return -(-(n_tokens - n_tokens % self.group) // self.block)
 
 
+class Lined(NamedTuple):
+    """What the summaries of a call's index rows are made of."""
+
+    rows: mx.array
+    """[rows, 1, 1, group - 1 + tokens, dim]: those before the call, or zeros, and then its own."""
+    firsts: mx.array
+    """[rows, tokens]: where a group would begin that ended with the token."""
+    ends: mx.array
+    """[rows, 1, tokens, 1]: whether one does."""
+
+    @staticmethod
+    def sizes(
+        record_format: Format, n_rows: int, group: int, n_tokens: int
+    ) -> list[tuple[Sequence[int], mx.Dtype]]:
+        return [
+            ((n_rows, 1, 1, group - 1 + n_tokens, 2 * record_format.key_dim), record_format.dtype),
+            ((n_rows, n_tokens), mx.int32),
+            ((n_rows, 1, n_tokens, 1), mx.bool_),
+        ]
+
+
 class Listing(NamedTuple):
     """The shape of the lists that attention is given."""
 
@@ -189,6 +210,10 @@ class Target(ABC):
 
         The layer keeps no first tokens.
         """
+
+    @abstractmethod
+    def grouping(self, region: Region, plan: Plan, group: int, n_tokens: int) -> Reader:
+        """Makes a Lined of a call's `[rows, 1, n_tokens, dim]` index rows."""
 
     def gathered_bytes(self, plan: Plan) -> int:
         """The memory that gather() takes for each token and head of a global layer."""

@@ -11,7 +11,7 @@ from ..spec.formats import Format, Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
 from ..spec.retention import MAX_TOKENS, Sliding
 from . import choosing, tuning
-from .base import Allocation, Choice, Integers, Listing, Reader, Region, Scoring, Seen, Target
+from .base import Allocation, Choice, Integers, Lined, Listing, Reader, Region, Scoring, Seen, Target
 from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers, pages
 from .plan import Plan, RowPlan, Run
@@ -20,6 +20,7 @@ from .uploads import FIXED_FIELDS, Uploads, fields_of
 from .variants import (
     STORAGE,
     AttentionVariant,
+    GroupVariant,
     RecentVariant,
     ScoreVariant,
     TakeVariant,
@@ -235,6 +236,17 @@ class KernelTarget(Target):
         arrays = self._plan_array(region, plan, "take", fields_of(plan)), plan.table
         sizes = plan.piece_tokens, n_tokens
         return Reader(run, arrays, sizes, TakeVariant(plan.spec.format, plan.piece_tokens))
+
+    def grouping(self, region: Region, plan: Plan, group: int, n_tokens: int) -> Reader:
+        launch = self._variants.group(plan, group, n_tokens)
+
+        def run(arrays: Sequence[Any], region: Region, rows: mx.array) -> Lined:
+            fields, table = arrays
+            return Lined(*launch.run([fields, rows, *pages(table, region)], region.allocation))
+
+        arrays = self._plan_array(region, plan, "group", fields_of(plan)), plan.table
+        variant = GroupVariant(plan.spec.format, plan.piece_tokens, group)
+        return Reader(run, arrays, (plan.piece_tokens, n_tokens), variant)
 
     def choosing_variant(
         self, plan: Plan, choice: Choice, n_heads: int, n_queries: int

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..spec.formats import Format, Opaque, Records
 from ..spec.retention import Retention
-from .base import MAX_BACKLOG, Allocation, Reader, Region, Seen, Target, backlog_of
+from .base import MAX_BACKLOG, Allocation, Lined, Reader, Region, Seen, Target, backlog_of
 from .plan import Plan, RowPlan, Run, ring_runs
 
 _DECODING_COPIES = 4  # of the tokens in float32, alive at once while they are rotated back
@@ -316,6 +316,19 @@ class OpsTarget(Target):
                 mx.eval(taken)  # As in _stored().
             keys, values = (mx.where(held[..., None], x, 0) for x in _recut(taken, 2, spec.format))
             return Seen(keys, values)
+
+        return Reader(run, [], None)
+
+    def grouping(self, region: Region, plan: Plan, group: int, n_tokens: int) -> Reader:
+        take = self.taking(region, plan, group - 1)
+        positions = mx.array([[row.start] for row in plan.rows]) + mx.arange(1 - group, n_tokens)
+        firsts = positions[:, :n_tokens]
+        ends = (firsts % group == 0)[:, None, :, None]
+
+        def run(_: Any, region: Region, rows: mx.array) -> Lined:
+            earlier = take.run(region, positions[:, None, : group - 1])
+            lined = mx.concatenate([mx.concatenate(list(earlier[:2]), axis=3), rows], axis=2)
+            return Lined(lined[:, None], firsts, ends)
 
         return Reader(run, [], None)
 

@@ -23,7 +23,7 @@ from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
 from .tiling import ceil_div
 from .timing import looks_latent
-from .variants import AttentionVariant, RecentVariant, ScoreVariant, TakeVariant, Variant
+from .variants import AttentionVariant, GroupVariant, RecentVariant, ScoreVariant, TakeVariant, Variant
 from .verdicts import SelfTestFailure as SelfTestFailure
 from .verdicts import expect, expect_near, noise, on_host
 
@@ -296,6 +296,8 @@ def check_variant(target: KernelTarget, variant: Variant) -> None:
         check_recent(target, variant)
     elif isinstance(variant, TakeVariant):
         selftest_sparse.check_taking(target, variant)
+    elif isinstance(variant, GroupVariant):
+        selftest_sparse.check_grouping(target, variant)
     elif isinstance(variant, ScoreVariant):
         selftest_sparse.check_choosing(target, variant)
     else:

@@ -14,7 +14,7 @@ from ..spec.retention import Global
 from .base import Choice, Listing, Scoring
 from .kernels import KernelTarget
 from .plan import Plan, RowPlan
-from .variants import MOST_SEGMENT, AttentionVariant, ScoreVariant, TakeVariant
+from .variants import MOST_SEGMENT, AttentionVariant, GroupVariant, ScoreVariant, TakeVariant
 from .verdicts import SelfTestFailure, expect, expect_near, noise, on_host
 
 _COUNTS = 3, 2  # queries in the long row and in the short one
@@ -63,6 +63,23 @@ def check_taking(target: KernelTarget, variant: TakeVariant) -> None:
         for got, side in zip(seen, sides, strict=False):
             wanted = np.take_along_axis(side, at % n_held, axis=1)
             expect("a listed row", got[row], wanted * ((at >= 0) & (at < n_held)))
+
+
+def check_grouping(target: KernelTarget, variant: GroupVariant) -> None:
+    record_format, piece, group = variant
+    layer = _Layer(target, record_format, piece, heads=1, length=group + 20)
+    given = noise(layer.rng, (2, 1, 3, 2 * record_format.key_dim), record_format.dtype)
+    starts = group + 17, 1
+    rows = [row._replace(start=n) for row, n in zip(layer.plan.rows, starts, strict=True)]
+    reader = target.grouping(layer.region, replace(layer.plan, rows=rows), group, 3)
+    lined, firsts, ends = reader.run(layer.region, given)
+    for row, (start, halves) in enumerate(zip(starts, layer.stored, strict=True)):
+        before = np.pad(np.concatenate(halves, axis=-1)[0, :start], [(group, 0), (0, 0)])
+        wanted = np.concatenate([before[1 - group :], on_host(given[row, 0])])
+        expect("a group's index rows", lined[row, 0, 0], wanted)
+        begins = np.arange(3) + start + 1 - group
+        expect("a group's first position", firsts[row], begins)
+        expect("the end of a group", ends[row, 0, :, 0], begins % group == 0)
 
 
 def check_chosen(target: KernelTarget, variant: AttentionVariant) -> None:
@@ -148,6 +165,7 @@ def of_shapes(target: KernelTarget) -> dict[str, Callable[[], None]]:
         "chosen tokens: latent, paged": partial(chosen, plain(512, 64), 16, 128, 1, 1),
         "chosen blocks: 8 and 4 bits": partial(chosen, plain(256, 256, 8, 4), 0, 12, 64, 4),
         "listed rows": partial(check_taking, target, TakeVariant(index, 8)),
+        "groups of index rows": partial(check_grouping, target, GroupVariant(index, 8, 4)),
         "choosing: 64 heads, summed, paged": scored(ScoreVariant(index, 16, 64, 1, True)),
         "choosing: a list for each head": scored(ScoreVariant(index, 0, 4, 2, False)),
         "choosing: in two rounds": scored(

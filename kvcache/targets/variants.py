@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..spec.formats import Format, dtype_name
-from .base import backlog_of
+from .base import Lined, backlog_of
 from .launcher import Kernel, Launch, build_kernel
 from .plan import Plan
 from .tiling import Tiling, ceil_div
@@ -98,6 +98,18 @@ class TakeVariant(NamedTuple):
         return f"taking {sides} of {dtype_name(self.format.dtype)}{paged}"
 
 
+class GroupVariant(NamedTuple):
+    """Of the kernel that lines up index rows for their summaries."""
+
+    format: Format
+    piece_tokens: int
+    group: int
+
+    def __str__(self) -> str:
+        rows = f"{2 * self.format.key_dim} of {dtype_name(self.format.dtype)}"
+        return f"grouping {rows} by {self.group}{', paged' * bool(self.piece_tokens)}"
+
+
 class ScoreVariant(NamedTuple):
     """All that the text of the kernel that scores an index depends on."""
 
@@ -120,7 +132,7 @@ class ScoreVariant(NamedTuple):
         return f"scoring {rows}, {self.queries} x {self.n_heads} columns{traits}"
 
 
-Variant = AttentionVariant | RecentVariant | TakeVariant | ScoreVariant
+Variant = AttentionVariant | RecentVariant | TakeVariant | GroupVariant | ScoreVariant
 
 
 class Variants:
@@ -194,6 +206,13 @@ class Variants:
         groups = ceil_div(length, _ROW_SIMDGROUPS * _GATHER_BATCH), plan.spec.heads, len(plan.rows)
         # A gather's outputs live until its ticket is evaluated, so it weighs as a write does.
         return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1, backlog_of(length // 64))
+
+    def group(self, plan: Plan, group: int, n_tokens: int) -> Launch:
+        names, sizes = ["lined", "firsts", "ends"], {"simdgroups": _ROW_SIMDGROUPS, "group": group}
+        kernel = self._layer_kernel("group", plan, ["given"], names, **sizes)
+        outputs = Lined.sizes(plan.spec.format, len(plan.rows), group, n_tokens)
+        groups = ceil_div(group - 1 + n_tokens, _ROW_SIMDGROUPS), len(plan.rows), 1
+        return Launch(kernel, groups, 32 * _ROW_SIMDGROUPS, outputs, 1)
 
     def score(self, plan: Plan, variant: ScoreVariant) -> Kernel:
         return self._layer_kernel(

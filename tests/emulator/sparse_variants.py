@@ -58,6 +58,14 @@ def taking(record_format, paged=True):
     return _recorded(record_format, 1, paged, launch)
 
 
+def grouping(record_format, group, paged=True):
+    def launch(target, region, plan):
+        rows = mx.zeros((1, 1, 1, 2 * record_format.key_dim), record_format.dtype)
+        target.grouping(region, plan, group, 1).run(region, rows)
+
+    return _recorded(record_format, 1, paged, launch)
+
+
 def merging_recent(record_format, latent=False, paged=True):
     def launch(target, region, plan):
         spec = LayerSpec(1, record_format, Recent(64))

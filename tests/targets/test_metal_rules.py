@@ -95,7 +95,7 @@ def test_latent_attention_with_a_softcap(emulated):
 def test_the_matrix_leaves_out_no_kernel():
     names = {"attend", "merge", "append", "gather", "transfer"}
     names |= {"saxpy", "kv_cache_copy", "delay", "copy"}
-    names |= {"score", "select"}  # test_sparse_kernels.py holds these to the rules.
+    names |= {"group", "score", "select"}  # test_sparse_kernels.py holds these to the rules.
     assert {path.stem for path in sources.FOLDER.glob("*.metal")} == names
 
 

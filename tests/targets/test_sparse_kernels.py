@@ -21,6 +21,7 @@ SHAPES = {
     "qwen4_exp's blocks": partial(sparse_variants.chosen, plain(256, 256), 12, 4),
     "MiniMax's blocks": partial(sparse_variants.chosen, plain(128, 128), 16, 128, paged=False),
     "listed rows": partial(sparse_variants.taking, plain(64, 64)),
+    "qwen4_exp's groups": partial(sparse_variants.grouping, plain(64, 64), 4),
     "recent tokens": partial(sparse_variants.merging_recent, plain(128, 128, 4, 4)),
 }
 _checked = set()
