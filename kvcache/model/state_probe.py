@@ -208,7 +208,7 @@ def _try(
     feed(cache, _THIRD)
     (spans,) = cache.state.histories
     fed = tuple(fed for span in spans for fed in span.fed)
-    from_start = cache.state._replace(histories=((spans[0]._replace(fed=fed),),))
+    from_start = history.State(cache.state.arrays, ((spans[0]._replace(fed=fed),),))
     replayed = history.rewound(from_start, cache.offsets, found.replay).arrays
     # A short convolution's state holds only the last call's tokens, so an earlier one is tried too.
     early = history.rewound(from_start, (len(_FIRST),), found.replay).arrays

@@ -93,6 +93,26 @@ def test_a_batch_trims_every_row_after_rows_have_joined_and_left(attached):
         assert_continues(model, [cache.extract(row) for cache in batch], held)
 
 
+def test_only_the_rows_that_go_back_are_replayed(attached, monkeypatch):
+    model, rows = attached(target="ops"), [text(n, n) for n in (9, 4, 12)]
+    batch = merged([fed(model, row) for row in rows])
+    model(mx.array([[1, 2, 3]] * 3), cache=batch)
+    cache, replayed = batch[0].model_cache, []
+    replay = cache._replay()
+
+    def counted(given, before):
+        replayed.extend(x.shape[:2] for x in given[0].values())
+        return replay(given, before)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(type(cache), "_replay", lambda _: counted)
+        cache.trim([0, 1, 0])
+    assert replayed == [(1, 2)]
+    trim_prompt_cache(batch, 1)
+    for row, kept in enumerate([[1, 2], [1], [1, 2]]):
+        assert_continues(model, [own.extract(row) for own in batch], rows[row] + kept)
+
+
 def test_a_replay_runs_no_attention_and_no_mlp(build, monkeypatch):
     model, calls = build("qwen3_5", target="ops"), Counter()
     caches = fed(model, PROMPT[:9])

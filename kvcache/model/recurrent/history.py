@@ -118,13 +118,17 @@ def rewound(state: State, targets: Sequence[int], replay: Replay | None) -> Stat
         _until(history, target) if target else empty
         for history, target in zip(state.histories, targets, strict=True)
     ]
+    latest = [history[-1] for history in histories]
+    for row, (offset, target) in enumerate(zip(state.offsets or (), targets, strict=False)):
+        if offset == target > 0:  # A row that stays where it is has nothing to run again.
+            latest[row] = Span(target, state.arrays, row)
     sources = [
         (id(span.arrays), span.row - row, [(id(a), at - row, n) for a, at, n in span.fed])
-        for row, (*_, span) in enumerate(histories)
+        for row, span in enumerate(latest)
     ]
     parts = []
     for rows in ranges_alike(sources):  # type: ignore[arg-type]
-        span, n_rows = histories[rows.start][-1], rows.stop - rows.start
+        span, n_rows = latest[rows.start], rows.stop - rows.start
         arrays = [*rows_of(span.arrays, slice(span.row, span.row + n_rows))]
         if span.fed:
             assert replay is not None
