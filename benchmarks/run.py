@@ -47,7 +47,7 @@ PARTS = {
     "prefill": 2,
     "attention": 2,
     "shapes": 4,
-    "engine": 3,
+    "engine": 4,
     "sparse": 4,
     "recent": 3,
 }

@@ -18,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from unittest.mock import patch
 import mlx.core as mx
 import numpy as np
 import recorded
-from harness import MODE, K, Result, clean, in_turns, share, sized
+from harness import MODE, K, Result, clean, in_turns, repeats, share, sized
 from mlx.utils import tree_map
 from recorded import Turn
 from tokenizers import Tokenizer, models
@@ -207,14 +208,17 @@ def rehearse(client: Client, streams: Streams) -> None:
 
 
 def drafts(name: str, server: Any, kind: str, streams: Streams, target: float) -> Iterator[Result]:
-    """Each side runs once."""
-    client = Client(server.port)
+    """Sides that make the same passes differ by less than the host varies, so they take 3 turns."""
+    client, rounds = Client(server.port), repeats(3 if target < 1 else 1)
     for at_once in 1, STREAMS:
+        side = partial(decode, client, streams, at_once, RECORDED)
         with scripted(streams):
-            before = client.metrics()
-            ours, after = decode(client, streams, at_once, RECORDED), client.metrics()
-            peer = decode(client, streams, at_once, RECORDED, **NO_DRAFTS)
-        details = {key: after[key] - before[key] for key in _COUNTS}
+            table = []
+            for _ in range(rounds):
+                before, ours, after = client.metrics(), side(), client.metrics()
+                table.append((ours, side(**NO_DRAFTS)))
+        ours, peer = map(statistics.median, zip(*table, strict=True))
+        details = {key: after[key] - before[key] for key in _COUNTS} | {"rounds": table}
         details["tokens"] = sum(len(turn.reply) for turn in itertools.chain(*streams))
         details["costs"] = dataclasses.asdict(server.engine.models.loaded.costs)
         row = f"Drafts, {name}, {kind}, {at_once} at a time"
@@ -279,19 +283,21 @@ def until(kind: type, heard: Any) -> list[tuple[float, Any]]:
 
 
 def longest_gap(name: str, server: Any, stored: list[int]) -> Iterator[Result]:
-    """The waiting requests share the stream's prompt, and fit the pool only once it has ended."""
+    """The waiting requests share half of the stream's prompt, and do not fit beside the rest."""
     chance = random.Random(1)
     start = chance.choices(range(200), k=len(stored) // 8)
-    others = [[*start, *chance.choices(range(200), k=int(1.27 * len(stored)))] for _ in range(32)]
+    shared, n_own = start[: len(start) // 2], int(1.3 * len(stored))
+    others = [[*shared, *chance.choices(range(200), k=n_own)] for _ in range(32)]
     stream, heard = ask(server, start, 10**5)
     alone = [until(events.Generated, heard)[-1][0] for _ in range(sized(40, 8))]
     step = 1e3 * statistics.median(np.diff(alone))
-    waiting = [ask(server, own, 1)[0] for own in others]
+    waiting, told = zip(*(ask(server, own, 1) for own in others), strict=True)
     arrived = time.perf_counter()
     time.sleep(0.6)
     began, restored = time.perf_counter(), ask(server, stored, 1)[1]
     (opened, started), *_, (ended, _) = until(events.Finished, restored)
     time.sleep(0.5)
+    assert all(own.empty() for own in told), "A request that was to wait has started or failed."
     for generation in (*waiting, stream):
         generation.cancel()
     times = np.array([at for at, _ in until(events.Finished, heard) if arrived < at])
@@ -351,8 +357,18 @@ def beside_others(name: str) -> Iterator[Result | None]:
         yield from drafts(name, server, "no repeats", streams, 0.97)
 
 
+def bound_by_the_device(name: str) -> Iterator[Result | None]:
+    """On a Mac the products take a prefill's time. On a faster card, only wider ones do."""
+    config = MODELS[name]
+    wide = {"num_hidden_layers": sized(4, 1), "intermediate_size": 8 * config["intermediate_size"]}
+    with served(config | wide, "--max-bytes", sized("2GB", "16MB")) as server:
+        seeded(name, client := Client(server.port), rounds=1)
+        yield None
+        yield seeded(f"{name}, 4 layers with MLPs 8 times as wide", client, rounds=5)
+
+
 def run() -> Iterator[Result | None]:
     dense, hybrid = MODELS
     cases = [with_drafts(dense, more=False), with_drafts(hybrid, more=True), beside_others(dense)]
-    for case in share(cases):
+    for case in share([*cases, bound_by_the_device(dense)]):
         yield from case
