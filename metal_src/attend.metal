@@ -75,11 +75,11 @@ KERNEL_BODY {
 #if KV_DIRECT
   // The sums are too many for threadgroup memory, and wait in the output instead.
   device float* results = written;
-  kv::end_sweep(sweep, results, share.n_columns, scratch, coord);
+  kv::end_sweep(sweep, results, 0, share.n_columns, scratch, coord);
   threadgroup_barrier(mem_flags::mem_device);
 #else
   threadgroup float* results = reinterpret_cast<threadgroup float*>(workspace);
-  kv::end_sweep(sweep, results, share.n_columns, scratch, coord);
+  kv::end_sweep(sweep, results, 0, share.n_columns, scratch, coord);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 #endif
 
@@ -110,53 +110,64 @@ KERNEL_BODY {
   }
 #endif
 
-  for (int c = simdgroup; c < share.n_columns; c += KV_SIMDGROUPS) {
-    const kv::Column column = kv::column_of(share, c);
-    const int position = start + column.query;
+  UNROLL
+  for (int first = 0; first < KV_COLUMNS; first += kv::PASS) {
+#if KV_TILEWISE
+    if (first > 0) {
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+      kv::end_sweep(sweep, results, first, share.n_columns, scratch, coord);
+      threadgroup_barrier(mem_flags::mem_threadgroup);
+    }
+#endif
+    const int stop = first + kv::PASS < KV_COLUMNS ? min(first + kv::PASS, share.n_columns) : share.n_columns;
+    for (int c = first + simdgroup; c < stop; c += KV_SIMDGROUPS) {
+      const kv::Column column = kv::column_of(share, c);
+      const int position = start + column.query;
 #if KV_BLOCK
-    const bool has_edges = false;
+      const bool has_edges = false;
 #else
-    const bool has_edges = column.query < count && edges.first < share.n_old + share.n_new;
+      const bool has_edges = column.query < count && edges.first < share.n_old + share.n_new;
 #endif
-    float products = 0.0f;
-    if (has_edges) {
-      const device kv::Element* query =
-          queries + kv::row_offset(queries_strides, row, column.query_head, column.query);
-      products = kv::edge_products<kv::Keys, 0>(
-          edges, position, kv::read_query<kv::Keys, 0>(query, queries_strides[3], lane), lane);
+      float products = 0.0f;
+      if (has_edges) {
+        const device kv::Element* query =
+            queries + kv::row_offset(queries_strides, row, column.query_head, column.query);
+        products = kv::edge_products<kv::Keys, 0>(
+            edges, position, kv::read_query<kv::Keys, 0>(query, queries_strides[3], lane), lane);
 #if KV_LATENT
-      products += kv::edge_products<kv::Values, 1>(
-          edges, position, kv::read_query<kv::Values, 1>(query, queries_strides[3], lane), lane);
+        products += kv::edge_products<kv::Values, 1>(
+            edges, position, kv::read_query<kv::Values, 1>(query, queries_strides[3], lane), lane);
 #endif
-    }
-    kv::Partial<dim> partial = kv::read_partial<dim>(results + c * (dim + 2), lane);
-    NO_UNROLL
-    for (int team = 1; team < kv::TEAMS; team++) {
-      kv::combine(partial, kv::read_partial<dim>(results + (team * KV_COLUMNS + c) * (dim + 2), lane));
-    }
-    if (has_edges) {
-      kv::add_edges(partial, edges, position, kv::capped(scoring, products * scoring.scale), lane);
-    }
+      }
+      kv::Partial<dim> partial = kv::read_partial<dim>(results + (c - first) * (dim + 2), lane);
+      NO_UNROLL
+      for (int team = 1; team < kv::TEAMS; team++) {
+        kv::combine(partial, kv::read_partial<dim>(results + (team * kv::PASS + c - first) * (dim + 2), lane));
+      }
+      if (has_edges) {
+        kv::add_edges(partial, edges, position, kv::capped(scoring, products * scoring.scale), lane);
+      }
 #if KV_SINKS
-    if (share.split == 0) {
-      const float logit = static_cast<float>(sinks[column.query_head * sinks_strides[0]]);
-      kv::combine(partial, kv::without_value<dim>(logit * LOG2_E, 1.0f));
-    }
+      if (share.split == 0) {
+        const float logit = static_cast<float>(sinks[column.query_head * sinks_strides[0]]);
+        kv::combine(partial, kv::without_value<dim>(logit * LOG2_E, 1.0f));
+      }
 #endif
-    if (column.query >= count) {
-      partial = kv::without_value<dim>(NO_SCORE, 0.0f);
-    }
-    kv::from_stored_basis<kv::Summed>(partial.sum, lane);
+      if (column.query >= count) {
+        partial = kv::without_value<dim>(NO_SCORE, 0.0f);
+      }
+      kv::from_stored_basis<kv::Summed>(partial.sum, lane);
 #if KV_SPLIT
 #if KV_DIRECT
-    simdgroup_barrier(mem_flags::mem_device); // Every lane has read the maximum that one now replaces.
+      simdgroup_barrier(mem_flags::mem_device); // Every lane has read the maximum that one now replaces.
 #endif
-    kv::write_partial(written + c * (dim + 2), partial, lane);
+      kv::write_partial(written + c * (dim + 2), partial, lane);
 #else
-    // The output is [rows, queries, heads, dim], the order that a model's next layer reads.
-    const int64_t index = (int64_t(row) * n_queries + column.query) * queries_shape[1] + column.query_head;
-    kv::write_row(out + index * dim, partial.sum, kv::reciprocal(partial.total), lane);
+      // The output is [rows, queries, heads, dim], the order that a model's next layer reads.
+      const int64_t index = (int64_t(row) * n_queries + column.query) * queries_shape[1] + column.query_head;
+      kv::write_row(out + index * dim, partial.sum, kv::reciprocal(partial.total), lane);
 #endif
+    }
   }
   // From the coordinates, since the thread's position would hold a register all through the sweep.
   if (simdgroup == 0 && lane < 8 && threadgroup_position_in_grid.x + threadgroup_position_in_grid.y == 0) {

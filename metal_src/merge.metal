@@ -12,29 +12,32 @@
 
 namespace kv {
 
-// Every KV_SIMDGROUPS-th split of a row from `split` on. `partials` begins at this column's first.
+// A simdgroup loads so many splits together, since waiting for them is all the cost. A launch may
+// leave out the simdgroups that would get none.
+CONSTANT_INT BATCH = KV_BATCH;
+
+// Every KV_SIMDGROUPS-th batch of a row's splits. `partials` begins at this column's first.
 METAL_FUNC void add_splits(
     thread Partial<KV_SLICE>& partial,
     const device float* partials,
     const device int* fields,
     int64_t n_columns,
     int slice,
-    int split,
+    int simdgroup,
     int lane) {
   const int first = fields[FIRST_SPLIT];
   const int n_splits = fields[SPLITS];
-  constexpr int batch = 8; // Splits are loaded together, since waiting for them is all the cost.
-  for (; split < n_splits; split += batch * KV_SIMDGROUPS) {
-    Partial<KV_SLICE> held[batch];
+  for (int split = BATCH * simdgroup; split < n_splits; split += BATCH * KV_SIMDGROUPS) {
+    Partial<KV_SLICE> held[BATCH];
     UNROLL
-    for (int i = 0; i < batch; i++) {
-      const int64_t item = first + min(split + i * KV_SIMDGROUPS, n_splits - 1);
+    for (int i = 0; i < BATCH; i++) {
+      const int64_t item = first + min(split + i, n_splits - 1);
       const device float* source = partials + item * n_columns * (KV_DIM + 2);
       held[i] = {source[KV_DIM], source[KV_DIM + 1], read_row<KV_SLICE>(source + slice, 1, lane)};
     }
     UNROLL
-    for (int i = 0; i < batch; i++) {
-      if (split + i * KV_SIMDGROUPS < n_splits) {
+    for (int i = 0; i < BATCH; i++) {
+      if (split + i < n_splits) {
         combine(partial, held[i]);
       }
     }
@@ -128,15 +131,15 @@ KERNEL_BODY {
     const int oldest = max(start + query + 1 - ring_plan[kv::SPAN], 0);
     kv::add_recent(partial, recent, own, kv::scoring_of(plan), start + query - simdgroup, oldest, slice, lane);
   }
-  const int n_splits = KV_SIMDGROUPS;
+  const int n_parts = KV_SIMDGROUPS;
 #else
-  const int n_splits = kv::plan_row(plan, row)[kv::SPLITS];
+  const int n_parts = (kv::plan_row(plan, row)[kv::SPLITS] + kv::BATCH - 1) / kv::BATCH;
 #endif
   kv::write_partial(merged + simdgroup * (KV_SLICE + 2), partial, lane);
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   if (simdgroup == 0) {
-    for (int other = 1; other < min(n_splits, KV_SIMDGROUPS); other++) {
+    for (int other = 1; other < min(n_parts, KV_SIMDGROUPS); other++) {
       kv::combine(partial, kv::read_partial<KV_SLICE>(merged + other * (KV_SLICE + 2), lane));
     }
     // The output is [rows, queries, KV heads, group, dim].

@@ -31,7 +31,7 @@ METAL_FUNC int column_of_result(int result, int lane) {
 // It asks for each AHEAD steps before its use, across turns, so memory is busy during the products.
 CONSTANT_INT HALF_STEPS = Scored<Keys>::ROUNDS;
 CONSTANT_INT STEPS = 2 * HALF_STEPS;
-CONSTANT_INT AHEAD = STEPS < 4 || (TILES > 4 && RESULTS > 1) ? 2 : 4; // as registers allow
+CONSTANT_INT AHEAD = STEPS < 4 || (TILES > 2 && RESULTS > 1) ? 2 : 4; // as registers allow
 
 struct Loads {
   Scored<Keys>::Load first[HALF_STEPS][2];

@@ -1,6 +1,6 @@
 // One round of a tournament: keep the best ranks of each segment of a query's, in their order.
 //
-// A threadgroup holds a segment in registers, and finds the lowest rank that wins by bisection.
+// A threadgroup holds a segment in registers, and searches for the lowest rank that wins.
 // Ties go to the older block, so the result does not depend on where segments were cut. Only the
 // last segment that has any ranks can be short, so the winners lie side by side for the next round.
 #include "placement.h"
@@ -10,6 +10,8 @@ namespace kv {
 
 CONSTANT_INT HELD = KV_SEGMENT / KV_THREADS; // the most ranks of a thread
 CONSTANT_INT SIMDGROUPS = KV_THREADS / 32;
+CONSTANT_INT GUESSES = 16;
+CONSTANT_INT BATCH = 8; // the winners that a thread loads together
 
 METAL_FUNC uint count_above(const thread uint* held, int n_held, uint bound) {
   uint count = 0;
@@ -46,6 +48,57 @@ METAL_FUNC uint2 running_sum(uint own, threadgroup uint* posts, int simdgroup, i
     sums.y += posts[other];
   }
   return sums;
+}
+
+METAL_FUNC uint largest(uint own, threadgroup uint* posts, int simdgroup, int lane) {
+  UNROLL
+  for (int mask = 1; mask < 32; mask *= 2) {
+    own = max(own, simd_shuffle_xor(own, ushort(mask)));
+  }
+  if (lane == 0) {
+    posts[simdgroup] = own;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  UNROLL
+  for (int other = 0; other < SIMDGROUPS; other++) {
+    own = max(own, posts[other]);
+  }
+  return own;
+}
+
+// A bound that `wanted` of the `n_ranks` reach, and no more pass. Each trial costs a count of them all.
+//
+// Trials go down from the best score, at first to its half and then in ever longer strides. Once
+// few ranks are in doubt, they are taken to lie evenly. That takes about 10 trials, where plain
+// bisection takes 20. Ranks that defeat the guess, as ties do, are bisected after GUESSES.
+METAL_FUNC uint lowest_winner(
+    const thread uint* held, int n_held, uint n_ranks, uint wanted, threadgroup uint* posts, int simdgroup, int lane) {
+  uint high = 0;
+  UNROLL
+  for (int i = 0; i < HELD; i++) {
+    high = max(high, held[i] + 1u); // A local block's rank comes round to 0.
+  }
+  high = largest(high, posts + 2 * SIMDGROUPS, simdgroup, lane);
+  uint low = 1;
+  uint reaching_low = n_ranks;
+  uint above_high = 0;
+  NO_UNROLL
+  for (int turn = 0; low < high && reaching_low != wanted; turn++) {
+    const uint in_doubt = reaching_low - above_high;
+    const float share = in_doubt > wanted || turn >= GUESSES ? 0.5f : float(wanted - above_high) / float(in_doubt);
+    const uint stride = min(uint(float(high - low) * share), 1u << min(23 + turn, 31));
+    const uint trial = high - min(stride, high - low - 1u);
+    const uint own = count_above(held, n_held, trial - 1u);
+    const uint count = running_sum(own, posts + turn % 2 * SIMDGROUPS, simdgroup, lane).y;
+    if (count >= wanted) {
+      low = trial;
+      reaching_low = count;
+    } else {
+      high = trial - 1u;
+      above_high = count;
+    }
+  }
+  return low;
 }
 
 } // namespace kv
@@ -94,19 +147,7 @@ KERNEL_BODY {
   }
 
   const int n_winners = min(n_own, wanted);
-  uint lowest = 0;
-  if (n_own > wanted) {
-    NO_UNROLL
-    for (int bit = 31; bit >= 0; bit--) {
-      const uint trial = lowest | (1u << bit);
-      const uint reaching = kv::count_above(held, n_held, trial - 1u);
-      const uint count = kv::running_sum(reaching, posts + bit % 2 * kv::SIMDGROUPS, simdgroup, lane).y;
-      lowest = count >= uint(wanted) ? trial : lowest;
-      if (count == uint(wanted)) {
-        break;
-      }
-    }
-  }
+  const uint lowest = n_own > wanted ? kv::lowest_winner(held, n_held, n_own, wanted, posts, simdgroup, lane) : 0u;
 
   // All above the lowest win, and as many of its equals as there is room for. One sum counts both.
   const uint above = kv::count_above(held, n_held, lowest);
@@ -127,14 +168,28 @@ KERNEL_BODY {
 
   const int64_t target = list * rule[kv::KEPT] + threadgroup_position_in_grid.y * wanted;
   const bool unfinished = real && (position + 1) % rule[kv::GROUP] != 0;
-  for (int i = own; i < (last_round ? rule[kv::KEPT] : n_winners); i += KV_THREADS) {
-    int number = i == n_winners && unfinished ? position / rule[kv::GROUP] : -1;
-    uint rank = 0;
-    if (i < n_winners) {
-      number = rule[kv::ROUND] == 0 ? begin + winners[i] : numbers[source + winners[i]];
-      rank = ranks[source + winners[i]];
+  const int n_written = last_round ? rule[kv::KEPT] : n_winners;
+  const int after = unfinished ? position / rule[kv::GROUP] : -1;
+  const bool first_round = rule[kv::ROUND] == 0;
+  for (int first = own; first < n_written; first += kv::BATCH * KV_THREADS) {
+    int number[kv::BATCH];
+    uint rank[kv::BATCH];
+    UNROLL
+    for (int j = 0; j < kv::BATCH; j++) {
+      const int i = first + j * KV_THREADS;
+      number[j] = i == n_winners ? after : -1;
+      rank[j] = 0;
+      if (i < n_winners) {
+        number[j] = first_round ? begin + winners[i] : numbers[source + winners[i]];
+        rank[j] = ranks[source + winners[i]];
+      }
     }
-    best[target + i] = number;
-    best_ranks[target + i] = rank;
+    UNROLL
+    for (int j = 0; j < kv::BATCH; j++) {
+      if (first + j * KV_THREADS < n_written) {
+        best[target + first + j * KV_THREADS] = number[j];
+        best_ranks[target + first + j * KV_THREADS] = rank[j];
+      }
+    }
   }
 }

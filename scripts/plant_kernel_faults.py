@@ -84,7 +84,7 @@ FAULTS = {
     ),
     "partials are merged without rescaling": Fault("softmax.h", "at[i] * theirs", "at[i]"),
     "the merge stops after one batch": Fault(
-        "merge.metal", "split += batch *", "split += 99 *", None
+        "merge.metal", "split += BATCH *", "split += 99 *", None
     ),
     "a page table is read without its stride": Fault(
         "placement.h", " * sequence.members]", "]", PAGED
@@ -123,7 +123,7 @@ FAULTS = {
         "score.metal", "i % 2], 0.0f), weight", "i % 2], -99.0f), weight", None
     ),
     "a later round forgets the numbers": Fault(
-        "select.metal", "ROUND] == 0 ?", "ROUND] >= 0 ?", None
+        "select.metal", "ROUND] == 0;", "ROUND] >= 0;", None
     ),
     "a position that the row lacks is taken": Fault(
         "gather.metal", "position >= start", "position > start", None

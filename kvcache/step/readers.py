@@ -96,7 +96,8 @@ class AttendChosen(NamedTuple):
         width = plan.spec.format.key_dim + plan.spec.format.value_dim
         variant = target.chosen_variant(plan, listing, scoring, n_heads, n_queries, sinks)
         if variant is not None and not recent and targets.admits(target, variant):
-            each = 4 * n_heads * width
+            # Only splits leave temporaries. Without them, parts just keep the grid within 32 bits.
+            each = n_heads * (4 * width if variant.split else 64)
             make = partial(target.attending_chosen, region, variant, listing, scoring, n_heads)
         else:
             each = listing.n_tokens * (16 * plan.spec.heads * width + 12 * n_heads)

@@ -11,7 +11,18 @@ from ..spec.formats import Format, Opaque, Records
 from ..spec.layout import MAX_ROWS, LayerSpec
 from ..spec.retention import MAX_TOKENS, Sliding
 from . import choosing, tuning
-from .base import Allocation, Choice, Integers, Lined, Listing, Reader, Region, Scoring, Seen, Target
+from .base import (
+    Allocation,
+    Choice,
+    Integers,
+    Lined,
+    Listing,
+    Reader,
+    Region,
+    Scoring,
+    Seen,
+    Target,
+)
 from .cuda_uploads import CudaUploads
 from .launcher import LEAST_DEVICE_SIZE, Kernel, Launch, first_ticket, integers, pages
 from .plan import Plan, RowPlan, Run
@@ -276,9 +287,9 @@ class KernelTarget(Target):
             return None
         record_format, long_call = plan.spec.format, n_queries > _SHORT_QUERIES
         work = record_format, scoring.latent, n_heads // plan.spec.heads, long_call
-        tiling = tiling_for(self.tuning, *work, self.name == "cuda")
+        tiling = tiling_for(self.tuning, *work, self.name == "cuda", listed=True)
         how = scoring.latent, scoring.softcap is not None, sinks, listing.block
-        split = tiling.direct or not long_call
+        split = not long_call
         return AttentionVariant(record_format, plan.piece_tokens, tiling, False, split, *how)
 
     def attending_chosen(

@@ -23,7 +23,14 @@ from .kernels import KernelTarget
 from .plan import Plan, RowPlan, Run
 from .tiling import ceil_div
 from .timing import looks_latent
-from .variants import AttentionVariant, GroupVariant, RecentVariant, ScoreVariant, TakeVariant, Variant
+from .variants import (
+    AttentionVariant,
+    GroupVariant,
+    RecentVariant,
+    ScoreVariant,
+    TakeVariant,
+    Variant,
+)
 from .verdicts import SelfTestFailure as SelfTestFailure
 from .verdicts import expect, expect_near, noise, on_host
 

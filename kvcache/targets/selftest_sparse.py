@@ -163,6 +163,7 @@ def of_shapes(target: KernelTarget) -> dict[str, Callable[[], None]]:
     index, scored = plain(64, 64), partial(partial, check_choosing, target)
     return {
         "chosen tokens: latent, paged": partial(chosen, plain(512, 64), 16, 128, 1, 1),
+        "chosen tokens: latent, unsplit": partial(chosen, plain(512, 64), 0, 128, 64, 1),
         "chosen blocks: 8 and 4 bits": partial(chosen, plain(256, 256, 8, 4), 0, 12, 64, 4),
         "listed rows": partial(check_taking, target, TakeVariant(index, 8)),
         "groups of index rows": partial(check_grouping, target, GroupVariant(index, 8, 4)),

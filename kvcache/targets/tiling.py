@@ -12,6 +12,7 @@ from .tuning import Tuning
 THREADGROUP_BYTES = 32 * 1024
 _TEAMS = (1, 2, 4, 8)
 _FEW_SUMS, _LEAST_AHEAD = 32, 8  # registers of a thread
+_MOST_WAITING = 20  # columns
 
 
 class Tiling(NamedTuple):
@@ -33,7 +34,7 @@ class Tiling(NamedTuple):
     tight: bool
     """Whether offsets are worked out at every turn, to save their registers."""
     direct: bool
-    """Whether the sums go straight to the partials, being too many for threadgroup memory."""
+    """Whether the sums are too many for threadgroup memory at once."""
 
 
 class _Work(NamedTuple):
@@ -42,6 +43,8 @@ class _Work(NamedTuple):
     long_call: bool
     cuda: bool
     """There a register holds two operands, where on Metal each is widened to a float."""
+    listed: bool
+    """Then sums that are too many for threadgroup memory wait in registers for their turn."""
 
     @property
     def summed(self) -> Side:
@@ -106,6 +109,8 @@ def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
     results = columns * (work.summed.dim + 2) * 4
     while simdgroups > team and simdgroups // team * results > room:
         simdgroups //= 2
+    if work.listed and results > room and spare < 0 and columns > _MOST_WAITING:
+        return None
     crowded = spare < 10 or work.format.quantized
     ahead = _LEAST_AHEAD if crowded and not work.cuda else tuning.ahead
     for precise, wide in work.precisions():
@@ -118,10 +123,16 @@ def _fit(tuning: Tuning, work: _Work, columns: int) -> Tiling | None:
 
 @lru_cache(maxsize=256)
 def tiling_for(
-    tuning: Tuning, record_format: Format, latent: bool, n_columns: int, long_call: bool, cuda: bool
+    tuning: Tuning,
+    record_format: Format,
+    latent: bool,
+    n_columns: int,
+    long_call: bool,
+    cuda: bool,
+    listed: bool = False,
 ) -> Tiling:
     """For `n_columns` on each KV head: the fewest reads of the history, then the least padding."""
-    work = _Work(record_format, latent, long_call, cuda)
+    work = _Work(record_format, latent, long_call, cuda, listed)
     fitting = [t for n in range(4, tuning.columns + 1, 4) if (t := _fit(tuning, work, n))]
     return min(
         fitting,

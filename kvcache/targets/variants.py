@@ -16,7 +16,7 @@ _PAGES = ("table", "member")
 _ELEMENTS = {"bfloat16": "bfloat16_t", "float16": "half", "float32": "float"}
 _ROW_SIMDGROUPS = 4  # in kernels that give each token a simdgroup
 _GATHER_BATCH = 4
-_MERGE_SIMDGROUPS = 8
+_MERGE_SIMDGROUPS, _MERGE_BATCH = 8, 8
 _MERGE_SLICE = 128
 SCORE_SIMDGROUPS = 8
 SELECT_THREADS, MOST_SEGMENT, MOST_SELECTED = 256, 16384, 4096
@@ -262,23 +262,26 @@ class Variants:
             latent=latent,
             softcap=softcap,
             block=block or False,
-            **tiling._asdict(),
+            tilewise=tiling.direct and block > 0,
+            **tiling._replace(direct=tiling.direct and not block)._asdict(),
         )
         merge, outputs = None, [_result(shape, dim, dtype)]
         if split:
             columns = plan.spec.heads, n_queries, n_heads // plan.spec.heads
             outputs = [((n_splits, *columns, dim + 2), mx.float32)]
-            merge = self.merge(variant, shape)
+            # The rows of lists all have as many splits.
+            merge = self.merge(variant, shape, n_splits // shape[0] if block else n_splits)
         # Attention to lists has no register left for dividing the heads out of the first axis.
         depth = plan.spec.heads if block else 1
         groups = per_split // depth, n_splits, depth
         return Launch(kernel, groups, 32 * tiling.simdgroups, outputs, 1), merge
 
-    def merge(self, variant: AttentionVariant, shape: Sequence[int]) -> Launch:
+    def merge(self, variant: AttentionVariant, shape: Sequence[int], most_splits: int) -> Launch:
         defines, groups, result = _merging(variant, shape)
         element = element_type(variant.format.dtype)
         kernel = self.kernel("merge", ["plan", "partials"], ["out"], **defines, element=element)
-        return Launch(kernel, groups, 32 * _MERGE_SIMDGROUPS, [result])
+        simdgroups = min(ceil_div(most_splits, _MERGE_BATCH), _MERGE_SIMDGROUPS)
+        return Launch(kernel, groups, 32 * simdgroups, [result])
 
     def merge_with_recent(self, variant: RecentVariant, shape: Sequence[int], heads: int) -> Launch:
         codes, ring_piece_tokens, stores, encodes = variant
@@ -313,7 +316,7 @@ def _merging(
     n_rows, n_heads, n_queries = shape
     dim = variant.format.sides[not variant.latent].dim
     width = next(n for n in range(_MERGE_SLICE, 0, -16) if dim % n == 0)
-    defines = {"dim": dim, "slice": width, "simdgroups": _MERGE_SIMDGROUPS}
+    defines = {"dim": dim, "slice": width, "simdgroups": _MERGE_SIMDGROUPS, "batch": _MERGE_BATCH}
     groups = n_heads * n_queries, n_rows, dim // width
     return defines, groups, _result(shape, dim, variant.format.dtype)
 

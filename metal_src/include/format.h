@@ -54,20 +54,28 @@ METAL_FUNC float gain() {
   return S::BITS == 0 ? 1.0f : float(S::DIM & -S::DIM);
 }
 
+// The elements that a lane stores at a time. Attention has few registers to spare.
+#if KV_COLUMNS
+CONSTANT_INT MOST_HELD = 4;
+#else
+CONSTANT_INT MOST_HELD = 16;
+#endif
+
 template <typename S, typename Input>
 METAL_FUNC void store_row(device uint8_t* record, Input input, int64_t stride, int lane) {
   if constexpr (S::BITS == 0) {
     // Element to element, never through float: NaN payloads survive.
     device Element* data = reinterpret_cast<device Element*>(record + S::DATA);
+    constexpr int batch = Row<S::DIM>::SIZE < MOST_HELD ? Row<S::DIM>::SIZE : MOST_HELD;
     NO_UNROLL
-    for (int first = lane; first < S::DIM; first += 128) {
-      Element held[4]; // Loads first: the compiler cannot know that they miss `data`.
+    for (int first = lane; first < S::DIM; first += 32 * batch) {
+      Element held[batch]; // Loads first: the compiler cannot know that they miss `data`.
       UNROLL
-      for (int i = 0; i < 4; i++) {
+      for (int i = 0; i < batch; i++) {
         held[i] = input[min(first + 32 * i, S::DIM - 1) * stride];
       }
       UNROLL
-      for (int i = 0; i < 4; i++) {
+      for (int i = 0; i < batch; i++) {
         if (first + 32 * i < S::DIM) {
           data[first + 32 * i] = held[i];
         }

@@ -14,13 +14,21 @@ namespace kv {
 
 typedef Weights<Operand<Summed>, KV_PRECISE> TileWeights;
 
+// The columns whose sums go through threadgroup memory together. Lists have no edges, which leaves
+// registers for sums to wait in. So where all would not fit, theirs go a tile at a time.
+#if KV_TILEWISE
+CONSTANT_INT PASS = 8;
+#else
+CONSTANT_INT PASS = KV_COLUMNS;
+#endif
+
 // In pieces of 16 bytes. Mirrors kvcache/targets/tiling.py.
 CONSTANT_INT WEIGHT_SPACE = KV_TEAM == 1 ? 0 : KV_SIMDGROUPS * TILES * 2 * int(sizeof(TileWeights));
 #if KV_DIRECT
 static_assert(TEAMS == 1, "the output has room for one team's sums");
 CONSTANT_INT RESULT_SPACE = 0;
 #else
-CONSTANT_INT RESULT_SPACE = TEAMS * KV_COLUMNS * (Summed::DIM + 2) / 4;
+CONSTANT_INT RESULT_SPACE = TEAMS * PASS * (Summed::DIM + 2) / 4;
 #endif
 CONSTANT_INT SWEEP_SPACE = QUERY_SPACE + WEIGHT_SPACE;
 CONSTANT_INT WORKSPACE = SWEEP_SPACE > RESULT_SPACE ? SWEEP_SPACE : RESULT_SPACE;
@@ -294,16 +302,16 @@ METAL_FUNC void post_totals(thread Sweep& sweep, threadgroup float* scratch, Thr
   threadgroup_barrier(mem_flags::mem_threadgroup); // After this, results may replace the queries.
 }
 
-// Write each team's partial softmaxes to `results`, which is [teams][KV_COLUMNS][dim + 2].
+// Write each team's partial softmaxes, from column `first` on, to `results`: [teams][PASS][dim + 2].
 template <typename Pointer>
-METAL_FUNC void
-end_sweep(thread Sweep& sweep, Pointer results, int n_columns, threadgroup float* scratch, ThreadCoord coord) {
+METAL_FUNC void end_sweep(
+    thread Sweep& sweep, Pointer results, int first, int n_columns, threadgroup float* scratch, ThreadCoord coord) {
   recall_maxima(sweep, scratch, coord);
   UNROLL
   for (int c = 0; c < TILES * 2; c++) {
     const int column = c / 2 * 8 + 2 * tile_quad(coord.lane) + c % 2;
-    if (column < n_columns) {
-      const Pointer partial = results + (coord.team * KV_COLUMNS + column) * (Summed::DIM + 2);
+    if (c / 2 * 8 / PASS == first / PASS && column < n_columns) {
+      const Pointer partial = results + (coord.team * PASS + column - first) * (Summed::DIM + 2);
       UNROLL
       for (int e = 0; e < SUM_ROUNDS * KV_CHUNK; e++) {
         const int d = (first_chunk(coord) + e / KV_CHUNK * 8) * KV_CHUNK + e % KV_CHUNK;
