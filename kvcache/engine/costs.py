@@ -27,6 +27,8 @@ class Costs:
     """A pass with so many tokens in all its rows, which the host waits for."""
     replay: float = 0.0
     """Taking back some of one row's tokens, which recurrent layers do by running again."""
+    together: bool = False
+    """Whether one replay serves all rows. It then grows with its tokens as a pass does."""
 
     @property
     def waiting(self) -> float:
@@ -49,7 +51,10 @@ class Costs:
                 break
             accepted = sum([sum(draft.chances[: width - 1]) for draft in drafts])
             whole = sum([d.chances[width - 2] for d in drafts if len(d.chances) >= width - 1])
-            cost = self.of(n_rows * width) + self.replay * (n_rows - whole)
+            wide, replays = self.of(n_rows * width), n_rows - whole
+            if self.together and replays > 1:
+                replays = max(wide / self.of(4), 1)
+            cost = wide + self.replay * replays
             if (gain := accepted / n_rows - (cost - plain - self.waiting) / plain) > best[1]:
                 best = width, gain
             narrower = width

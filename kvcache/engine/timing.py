@@ -74,7 +74,9 @@ def measure(driver: Driver, batches: bool) -> dict[str, Any] | None:
         _plain_steps(cache)
         plain = min(ranks.from_first(_plain_steps(cache)), plain)
     passes = [round(each / plain, 3) for each in accumulate(seconds.values(), max)]
-    return {"tokens": [*seconds], "passes": passes, "replay": round(max(replay, 0) / plain, 3)}
+    together = ranks.everywhere(cache.replays_together)
+    replay = round(max(replay, 0) / plain, 3)
+    return {"tokens": [*seconds], "passes": passes, "replay": replay, "together": together}
 
 
 def _timed(work: Callable[[], float]) -> float:

@@ -55,6 +55,10 @@ class BatchCache(ABC):
         """Whether trim() runs recurrent layers again."""
         return any(cache.slots.of_layer for cache in self._model_caches())
 
+    @property
+    def replays_together(self) -> bool:
+        return all(cache.replays_together for cache in self._model_caches())
+
     def expect_prompt(self, n_tokens: int, grid: int) -> None:
         """For one row, which may have been opened on only a start of it. See ModelCache.grid."""
         for cache in self._model_caches():

@@ -277,7 +277,8 @@ class ModelCache:
         if targets != self.offsets or self.loose:
             if problem := self._why_no_replay(targets):
                 raise RollbackError(problem)
-            state = history.rewound(earlier, targets, self._replay() if any(targets) else None)
+            replay = self._replay() if any(targets) else None
+            state = history.rewound(earlier, targets, replay, self.replays_together)
         kv = self.owned()
         try:
             self.state = state  # First: trim(0) can finish from here, and not the other way round.
@@ -286,6 +287,12 @@ class ModelCache:
             self.state = earlier
             raise
         self._count_state()
+
+    @property
+    def replays_together(self) -> bool:
+        """Whether one replay serves rows that go back by different counts."""
+        recurrence = self.runner and self.runner.setup.recurrence
+        return bool(recurrence and recurrence.pads)
 
     def _replay(self) -> Replay | None:
         """The model's, if it is still attached and has the weights that the histories need."""

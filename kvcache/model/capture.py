@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -63,12 +64,16 @@ class CapturedModel:
         # As in step/capture.py, the serial tells this function from an earlier one at its address.
         self._replayed = mx.compile(lambda _, *state: replayed(modules, *state))
 
-    def replay(self, given: list[Arguments], before: Arrays) -> Arrays:
-        """A trace for one row's few tokens, as after a draft. Other shapes are too many."""
-        values = [x for named in given for x in named.values()]
-        if all(has_tokens(x) and len(x) == 1 and x.shape[1] < _MOST_REPLAYED for x in values):
-            return self._replayed(self._serial, given, before)
-        return replayed(self._modules, given, before)
+    def replay(self, given: list[Arguments], before: Arrays, lengths: mx.array | None) -> Arrays:
+        """A trace for one row's few tokens, or for a padded batch. Other shapes are too many."""
+        values, padded = [x for named in given for x in named.values()], lengths is not None
+        if all(
+            has_tokens(x) and (padded or (len(x) == 1 and x.shape[1] < _MOST_REPLAYED))
+            for x in values
+        ):
+            with suppress(ValueError):  # A module that reads its lengths cannot be traced.
+                return self._replayed(self._serial, given, before, lengths)
+        return replayed(self._modules, given, before, lengths)
 
     @property
     def n_traces(self) -> int:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 
 from .cache import ModelCache, StateSlots
 from .forward import Pass, checkpoint_of
@@ -19,7 +19,7 @@ from .host import Host, leaves
 from .overrides.replacement import set_class
 from .probe import Forward, Profile
 from .recurrent import history
-from .recurrent.modules import Arguments, Arrays, RecurrentModule, hook, part_of, replayed
+from .recurrent.modules import Arguments, Arrays, RecurrentModule, hook, part_of, replayed, rows_of
 from .recurrent.passes import RecurrentPass
 
 _FIRST, _SECOND, _THIRD, _WRONG = [1, 2, 3, 4], [5], [6, 7], [9, 8, 7]
@@ -36,9 +36,11 @@ class Recurrence:
     places: tuple[int, ...]
     """Those of the ArraysCaches among the leaves of the model's list."""
     slots: StateSlots
+    pads: bool = False
+    """Whether a replay may have padding."""
 
-    def replay(self, given: list[Arguments], before: Arrays) -> Arrays:
-        return replayed(self.modules, given, before)
+    def replay(self, given: list[Arguments], before: Arrays, lengths: mx.array | None) -> Arrays:
+        return replayed(self.modules, given, before, lengths)
 
     def take_over(self, caches: list[Any], cache: ModelCache) -> None:
         """Make a list's stock caches views of `cache`, which takes their state if it has none."""
@@ -186,7 +188,7 @@ def _try(
     profile: Profile,
     found: Recurrence,
     wanted: mx.array,
-) -> None:
+) -> Recurrence:
     cache = profile.trial_cache()
 
     def feed(cache: ModelCache, tokens: list[int], kind: Any = RecurrentPass) -> mx.array:
@@ -225,6 +227,24 @@ def _try(
     for problem, distance in checks.items():
         if not float(distance) <= allowed:
             raise _Unfit(problem)
+    return replace(found, pads=_ignores_padding(found, fed[0].arguments, first.arrays, allowed))
+
+
+def _ignores_padding(
+    found: Recurrence, given: list[Arguments], before: Arrays, allowed: float
+) -> bool:
+    """A row of padding alone must keep every bit, since a slow decay could pass for rounding."""
+    wanted = found.replay([part_of(own, slice(None), 0, _CUT) for own in given], before, None)
+    twice: Any = tree_map(
+        lambda x: mx.concatenate([x, x]) if isinstance(x, mx.array) and x.ndim else x,
+        [given, before],
+    )
+    try:
+        got = found.replay(twice[0], twice[1], mx.array([0, _CUT]))
+        idle, cut = (rows_of(got, slice(row, row + 1)) for row in range(2))
+        return float(gap(idle, before)) == 0 and float(gap(cut, wanted)) <= allowed
+    except Exception:  # Anything that a module does with a mask or with lengths.
+        return False
 
 
 def rounding(arrays: Sequence[mx.array]) -> float:
@@ -275,8 +295,7 @@ def probe_state(
         for each in modules:
             hooked.append(each.module)
             hook(each.module)
-        recurrence = Recurrence(modules, places, slots)
-        _try(forward, make_stock, fitted, recurrence, wanted)
+        recurrence = _try(forward, make_stock, fitted, Recurrence(modules, places, slots), wanted)
     except _Unfit as unfit:
         return profile, None, str(unfit)
     except Exception as error:  # Anything that a module does with a part of its arguments.

@@ -18,9 +18,11 @@ from support import active_memory
 from kvcache import CacheOverflowError, RollbackError, Step
 from kvcache.lm import PromptCache, attach, detach
 from kvcache.lm.hooks import attachment_of
+from kvcache.lm.layers import model_caches_in
 
 _FOLDER = Path(stock.__file__).parent
 RECURRENT = sorted(p.stem for p in _FOLDER.glob("*.py") if "ArraysCache(size" in p.read_text())
+PADDED = {"qwen3_5", "qwen3_next", "kimi_linear", "lfm2", "granitemoehybrid"}
 
 
 @pytest.mark.parametrize("name", RECURRENT)
@@ -93,24 +95,67 @@ def test_a_batch_trims_every_row_after_rows_have_joined_and_left(attached):
         assert_continues(model, [cache.extract(row) for cache in batch], held)
 
 
-def test_only_the_rows_that_go_back_are_replayed(attached, monkeypatch):
-    model, rows = attached(target="ops"), [text(n, n) for n in (9, 4, 12)]
-    batch = merged([fed(model, row) for row in rows])
-    model(mx.array([[1, 2, 3]] * 3), cache=batch)
-    cache, replayed = batch[0].model_cache, []
+def replays_of(batch, counts):
+    """Trim, and give the rows and tokens of each replay."""
+    (cache,), shapes = model_caches_in(batch), []
     replay = cache._replay()
 
-    def counted(given, before):
-        replayed.extend(x.shape[:2] for x in given[0].values())
-        return replay(given, before)
+    def counted(given, *more):
+        shapes.append(next(iter(given[0].values())).shape[:2])
+        return replay(given, *more)
 
-    with monkeypatch.context() as patched:
+    with pytest.MonkeyPatch.context() as patched:
         patched.setattr(type(cache), "_replay", lambda _: counted)
-        cache.trim([0, 1, 0])
-    assert replayed == [(1, 2)]
+        cache.trim(counts)
+    return shapes
+
+
+@pytest.mark.parametrize(
+    ("counts", "replays"), [([0, 1, 0], [(1, 3)]), ([2, 0, 1], [(3, 4)]), ([4, 1, 3], [(2, 4)])]
+)
+def test_one_replay_serves_the_rows_that_go_back(attached, counts, replays):
+    model, rows = attached(target="ops"), [text(n, n) for n in (9, 4, 12)]
+    batch, fed_last = merged([fed(model, row) for row in rows]), [1, 2, 3, 4]
+    model(mx.array([fed_last] * 3), cache=batch)
+    assert replays_of(batch, counts) == replays
     trim_prompt_cache(batch, 1)
-    for row, kept in enumerate([[1, 2], [1], [1, 2]]):
-        assert_continues(model, [own.extract(row) for own in batch], rows[row] + kept)
+    for row, n in enumerate(counts):
+        held = (rows[row] + fed_last)[: -1 - n]
+        assert_continues(model, [own.extract(row) for own in batch], held)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_every_recurrent_architecture_takes_back_another_count_in_each_row(build, name):
+    model, tokens, kept = build(name), PROMPT[:19], [11, 6, 18]
+    wanted = model(mx.array([tokens]), cache=make_prompt_cache(model))[0]
+    attach(model, target="ops")
+    for start in 0, 5:
+        batch = merged(
+            [fed(model, tokens[:start]) if start else make_prompt_cache(model) for _ in kept]
+        )
+        model(mx.array([tokens[start:]] * 3), cache=batch)
+        assert len(replays_of(batch, [19 - n for n in kept])) == 1 or name not in PADDED
+        got = model(mx.array([[tokens[n]] for n in kept]), cache=batch)[:, 0]
+        assert distance(got, wanted[mx.array(kept)]) < 1e-4
+
+
+class Fading(lfm2.ShortConv):
+    """Padding changes its state, by less than rounding could."""
+
+    def __call__(self, x, mask=None, cache=None):
+        out = super().__call__(x, mask, cache)
+        cache[0] *= 1 if mask is None else 0.9999
+        return out
+
+
+def test_rows_are_replayed_apart_where_padding_changes_a_state():
+    model = small("lfm2")
+    object.__setattr__(model.layers[0].conv, "__class__", Fading)
+    assert attach(model, target="ops").n_recurrent == 1
+    batch = merged([fed(model, PROMPT[:4]) for _ in range(2)])
+    model(mx.array([PROMPT[4:8]] * 2), cache=batch)
+    assert replays_of(batch, [1, 2]) == [(1, 3), (1, 2)]
+    detach(model)
 
 
 def test_a_replay_runs_no_attention_and_no_mlp(build, monkeypatch):

@@ -59,6 +59,8 @@ def test_the_width_follows_the_costs_and_the_batch_has_one_budget():
     replaying, few = dataclasses.replace(FLAT, replay=0.5), Draft([1], [0.9])
     assert replaying.best([few], 32)[0] == 2
     assert replaying.best([few, NOTHING, NOTHING], 32)[0] == 1  # Their padding is replayed too.
+    rows, at_once = [Draft([1], [0.6])] * 4, dataclasses.replace(replaying, together=True)
+    assert (replaying.best(rows, 32)[0], at_once.best(rows, 32)[0]) == (1, 2)
 
 
 def test_a_batch_with_nothing_to_propose_never_waits_for_a_token():

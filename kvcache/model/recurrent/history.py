@@ -8,12 +8,13 @@ ever changed, so forks share it, and the rows of a batch refer to the batch's ar
 """
 
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from .modules import (
+    MOST_PADDED,
     Arguments,
     Arrays,
     Replay,
@@ -111,28 +112,42 @@ def _arguments(span: Span, n_rows: int) -> list[Arguments]:
     return [*map(end_to_end, zip(*passes, strict=True))]
 
 
-def rewound(state: State, targets: Sequence[int], replay: Replay | None) -> State:
-    """The state at these offsets, each of them 0 or within its row's history."""
+def _is_one_short_call(span: Span) -> bool:
+    return len(span.fed) == 1 and _shape(span.fed[0])[1] <= MOST_PADDED
+
+
+def rewound(
+    state: State, targets: Sequence[int], replay: Replay | None, pads: bool = False
+) -> State:
+    """The state at these offsets, each of them 0 or within its row's history.
+
+    With `pads`, rows that keep different parts of one call are replayed together.
+    """
     empty = (Span(0, [None] * len(state.arrays), 0),)
     histories = [
         _until(history, target) if target else empty
         for history, target in zip(state.histories, targets, strict=True)
     ]
-    latest = [history[-1] for history in histories]
-    for row, (offset, target) in enumerate(zip(state.offsets or (), targets, strict=False)):
-        if offset == target > 0:  # A row that stays where it is has nothing to run again.
-            latest[row] = Span(target, state.arrays, row)
-    sources = [
-        (id(span.arrays), span.row - row, [(id(a), at - row, n) for a, at, n in span.fed])
-        for row, span in enumerate(latest)
-    ]
+    stays = [n == at > 0 for n, at in zip_longest(state.offsets or (), targets)]
+    pads = pads and stays.count(False) > 1
+    latest, sources = [], []
+    for row, (*_, span) in enumerate(histories):
+        padded = pads and _is_one_short_call(span)
+        if stays[row] and not padded:
+            span = Span(targets[row], state.arrays, row)
+        fed = [(id(given), at - row, None if padded else n) for given, at, n in span.fed]
+        latest.append(span)
+        sources.append((id(span.arrays), span.row - row, *fed))
     parts = []
-    for rows in ranges_alike(sources):  # type: ignore[arg-type]
-        span, n_rows = latest[rows.start], rows.stop - rows.start
+    for rows in ranges_alike(sources):
+        span, n_rows, lengths = latest[rows.start], rows.stop - rows.start, None
         arrays = [*rows_of(span.arrays, slice(span.row, span.row + n_rows))]
+        if pads and n_rows > 1 and _is_one_short_call(span):
+            lengths = mx.array([own.fed[0].n_tokens for own in latest[rows]])
+            span = span._replace(fed=(span.fed[0]._replace(n_tokens=_shape(span.fed[0])[1]),))
         if span.fed:
             assert replay is not None
-            arrays = replay(_arguments(span, n_rows), arrays)
+            arrays = replay(_arguments(span, n_rows), arrays, lengths)
         parts.append((arrays, n_rows))
     arrays = stacked(parts)
     spans = [Span(target, arrays, row) for row, target in enumerate(targets)]

@@ -5,6 +5,7 @@ a cache that holds an earlier state, gives the state after those tokens. Whateve
 is never evaluated.
 """
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +20,13 @@ Arrays = list[mx.array | None]
 """The slots of all of a model's ArraysCaches, one after another. None stands for zeros."""
 Arguments = dict[str, Any]
 """What a module was given, by name, without its cache and its masks."""
-Replay = Callable[[list[Arguments], Arrays], Arrays]
-"""The state after every module has run on its arguments from an earlier one."""
+Replay = Callable[[list[Arguments], Arrays, mx.array | None], Arrays]
+"""The state after every module has run on its arguments from an earlier one.
+
+The last argument, if any, is how many of each row's tokens count.
+"""
+MOST_PADDED = 32
+"""The longest call that is replayed with padding."""
 
 
 class _Running(threading.local):
@@ -58,16 +64,22 @@ class RecurrentModule:
             named.pop(name, None)
         return named
 
-    def run(self, arguments: Arguments, before: Arrays, after: Arrays) -> Any:
-        """Call the module on unpadded tokens, apart from any real cache, and fill in `after`."""
+    def run(
+        self, arguments: Arguments, before: Arrays, after: Arrays, lengths: mx.array | None = None
+    ) -> Any:
+        """Call the module apart from any real cache, and fill in `after`."""
         cache = given = self.host.arrays_cache(len(self.slots))
         cache.cache = before[self.slots.start : self.slots.stop]
+        mask = None
+        if lengths is not None:
+            cache.lengths = copy.copy(lengths)  # The module counts them down in place.
+            mask = cache.make_mask(next(filter(has_tokens, arguments.values())).shape[1])
         if self.among is not None:
             place, length = self.among
             given = self.host.cache_list(
                 *(self.host.kv_cache() if i != place else cache for i in range(length))
             )
-        rest = {**dict.fromkeys(self.mask_names), self.cache_name: given}
+        rest = {**dict.fromkeys(self.mask_names, mask), self.cache_name: given}
         result = self.module.own_class.__call__(self.module, **arguments, **rest)
         for slot in self.written:
             # A slice would keep all of the module's input alive.
@@ -75,10 +87,15 @@ class RecurrentModule:
         return result
 
 
-def replayed(modules: Sequence[RecurrentModule], given: list[Arguments], before: Arrays) -> Arrays:
+def replayed(
+    modules: Sequence[RecurrentModule],
+    given: list[Arguments],
+    before: Arrays,
+    lengths: mx.array | None,
+) -> Arrays:
     arrays = list(before)
     for module, arguments in zip(modules, given, strict=True):
-        module.run(arguments, arrays, arrays)
+        module.run(arguments, arrays, arrays, lengths)
     return arrays
 
 
