@@ -1,7 +1,7 @@
 """What each format does to a real model's predictions, beside mlx-lm's own quantized cache.
 
 The model runs in float32, and every figure is against the same model on a float32 cache. Works on
-any device. Writes quality.json and quality.png.
+any device. Writes quality.png, and quality.json, which report.py takes.
 """
 
 import argparse
@@ -30,6 +30,7 @@ ROW = (
 )
 STOCK = [(8, 64), (4, 64), (4, 32)]
 OURS = [(8, 8, 0), (8, 4, 0), (8, 4, 64), (4, 8, 0), (4, 4, 0), (4, 4, 64)]
+_STRETCH = 64
 CUE = 16  # The first tokens of a repeated passage only show which one it is.
 
 
@@ -95,12 +96,18 @@ def predictions(
     return [text, log_probabilities(model, passage, caches)[CUE:]] if passage else [text]
 
 
+def standard_error(values: np.ndarray) -> float:
+    """Of their mean. Neighbouring tokens are alike, so it goes by the means of stretches."""
+    means = [part.mean() for part in np.array_split(values, max(len(values) // _STRETCH, 2))]
+    return float(np.std(means, ddof=1) / len(means) ** 0.5)
+
+
 def score(got: np.ndarray, exact: np.ndarray, tokens: list[int]) -> dict[str, Any]:
     following = tokens[-len(got) :]
     kl = (np.exp(exact) * (exact - got)).sum(axis=1, dtype=np.float64)
     return {
         "kl": float(kl.mean()),
-        "kl_by_token": kl.tolist(),
+        "kl_error": standard_error(kl),
         "same_top_token": float((got.argmax(axis=1) == exact.argmax(axis=1)).mean()),
         "right": float((got.argmax(axis=1) == following).mean()),
         "perplexity": float(np.exp(-got[np.arange(len(got)), following].mean())),
@@ -158,8 +165,11 @@ def main() -> None:
     feed(model, history, plain := stock.make_prompt_cache(model))
     exact, rows = predictions(model, plain, scored, passage), []
 
+    about = {"model": args.model.rpartition("/")[2], "text": args.text.stem, "tokens": args.tokens}
+    about |= {"scored": len(scored) - 1, "exact_history": args.exact_history}
+
     def note(name: str, bits: float, got: list[np.ndarray]) -> None:
-        row = {"name": name, "bits_per_value": bits, "size": bits / 16}
+        row = about | {"name": name, "bits_per_value": bits, "size": bits / 16}
         rows.append(row | score(got[0], exact[0], scored))
         line = ROW.format(**rows[-1])
         if passage:
@@ -184,8 +194,8 @@ def main() -> None:
         note(name, bits_per_value(caches[0]), got)
 
     args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "quality.json").write_text(json.dumps(rows, indent=1))
-    plot(rows, f"{args.model.rpartition('/')[2]}, {args.tokens:,} tokens", args.out / "quality.png")
+    (args.out / "quality.json").write_text(json.dumps({"quality": rows}, indent=1))
+    plot(rows, f"{about['model']}, {args.tokens:,} tokens", args.out / "quality.png")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Redraw the tables and plots of docs/benchmarks.md from the rows that run.py wrote."""
+"""Redraw the tables and plots of the manual from the rows that run.py and quality.py wrote."""
 
 import argparse
 import json
 import re
 import sys
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ TABLES = {
         ("disk", r"Restore \w+$|against prefill|Decode|Identity"),
     ],
 }
+_RUN = itemgetter("model", "text", "tokens", "exact_history", "name")
 _OPPOSITES = {"smaller": "larger", "fewer": "more", "faster": "slower"}
 _UNITS = {"us": "µs", "tok": "tokens"}
 
@@ -59,6 +61,20 @@ def _table(rows: list[Result]) -> str:
         target = "" if row.target is None else f"{row.target:.3g}x, {row.verdict.lower()}"
         figures = _figure(row.ours, row.unit), _figure(row.peer, row.unit)
         lines.append(f"| {' | '.join([row.name, *figures, ratio, target])} |")
+    return "\n".join(lines)
+
+
+def _quality(rows: list[dict[str, Any]]) -> str:
+    headings = "Model", "Text", "Cache", "KL", "Same top token", "KL in the copy", "Copied right"
+    lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
+    for row in rows:
+        if "copy" in row and not row["exact_history"]:
+            cache = re.sub(r"recent (\d+)", r"`recent=\1`", row["name"].removeprefix("kvcache "))
+            lines.append(
+                f"| {row['model'].removesuffix('-Instruct')} | {row['text']} | {cache} "
+                f"| {row['kl']:.5f} | {row['same_top_token']:.1%} "
+                f"| {row['copy']['kl']:.5f} | {row['copy']['right']:.1%} |"
+            )
     return "\n".join(lines)
 
 
@@ -84,14 +100,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="*", type=Path, help=f"files to merge into {KEPT.name}")
     results = json.loads(KEPT.read_text()) if KEPT.exists() else {}
+    quality = results.pop("quality", [])
     for path in parser.parse_args().results:
-        for name, suite in json.loads(path.read_text()).items():
+        found = json.loads(path.read_text())
+        quality = [*{_RUN(row): row for row in quality + found.pop("quality", [])}.values()]
+        for name, suite in found.items():
             if suite["rows"] and suite["about"]["mode"] == "real":
                 results[name] = suite
             else:
                 print(f"Left out {name}, which has no rows at real sizes.")
     results = {name: results[name] for name in SUITES if name in results}
-    KEPT.write_text(json.dumps(results, indent=1) + "\n")
+    KEPT.write_text(json.dumps(results | {"quality": quality}, indent=1) + "\n")
+    manual = DOCS / "quantization.md"
+    filled = _filled(manual.read_text(encoding="utf-8"), "quality", _quality(quality))
+    manual.write_text(filled, encoding="utf-8")
 
     rows = {name: [Result(**row) for row in suite["rows"]] for name, suite in results.items()}
     texts = {"hardware": _hardware(results)}
@@ -112,7 +134,7 @@ def main() -> None:
     for name, text in texts.items():
         page = _filled(page, name, text)
     (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
-    print(f"Wrote {KEPT}, and the page and plots in {DOCS}.")
+    print(f"Wrote {KEPT}, and the pages and plots in {DOCS}.")
 
 
 if __name__ == "__main__":

@@ -47,9 +47,7 @@ def _why_no_more(n_reused: int, n_tokens: int, found: Lookup) -> str:
         return "the last one is always computed"
     if found.reason == "evicted" and n_reused == found.n_reused:
         if n_reused < matched:
-            return (
-                f"{matched:,} match a stored prompt, whose window there is evicted or not on disk"
-            )
+            return f"{matched:,} match a stored prompt, whose window there is not stored"
         return "more was stored, and has been evicted"
     if n_reused < matched:
         lacks = "no checkpoint" if found.reason == "no checkpoint" else "no state to go on from"

@@ -1,4 +1,4 @@
-"""How one token's key and value are laid out in a record. Mirrors metal_src/format.h.
+"""How one token's key and value are laid out in a record. Mirrors metal_src/include/format.h.
 
 | key data | value data | key scales | value scales | padding |
 """

@@ -140,8 +140,11 @@ def admits(target: Target, variant: Variant, compiled: bool = False) -> bool:
 
 def require(target: Target, variant: Variant) -> None:
     """admits(), for a kernel that nothing can stand in for."""
-    if not admits(target, variant):
-        raise RefusedVariantError(f"A kernel ({variant}) failed its self-test. {_WAY_OUT}")
+    assert isinstance(target, KernelTarget)
+    if failure := _failure(target, variant, partial(selftest.check_variant, target, variant)):
+        raise RefusedVariantError(
+            f"A kernel ({variant}) failed its self-test: {failure}. {_WAY_OUT}"
+        )
 
 
 def compile_storage(target: KernelTarget, case: LayerCase) -> None:

@@ -79,7 +79,7 @@ METAL_FUNC void add_recent(
 #if KV_LATENT
   const Row<Values::DIM> for_values = read_row<Values::DIM>(query.first + Keys::DIM * query.stride, query.stride, lane);
 #endif
-  constexpr int batch = Keys::DIM <= 128 ? 8 : Keys::DIM <= 256 ? 2 : 1; // loaded together
+  constexpr int batch = Keys::DIM <= 128 ? 4 : Keys::DIM <= 256 ? 2 : 1; // loaded together
   NO_UNROLL
   for (; position >= oldest; position -= batch * KV_SIMDGROUPS) {
     float products[batch];
