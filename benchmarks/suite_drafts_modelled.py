@@ -9,6 +9,7 @@ import statistics
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import recorded
 from harness import K, Result, sized
 from recorded import Turn
@@ -66,17 +67,19 @@ def modelled(name: str, turns: Iterable[Turn], costs: Costs, target: float) -> R
     return Result(name, sum(passes), n_tokens, "steps", target, meaning, details)
 
 
-def drafting_time(history: list[int], reply: list[int]) -> Result:
-    """The first draft copies the history. It comes after the first token has been sent."""
-    drafter, tokens, seconds = ContextDrafter(), list(history), []
+def drafting_time(history: list[int], reply: list[int]) -> Iterator[Result]:
+    """The engine has a request's tokens as an array, with drafts or without."""
+    ids, tokens, seconds = np.array(history), list(history), []
+    start = time.process_time()
+    drafter = ContextDrafter(ids)
     for token in reply:
-        start = time.process_time()
         drafter.draft(tokens, WIDTHS[-1] - 1)
         seconds.append(time.process_time() - start)
         tokens.append(token)
-    name, details = "A draft on 128K of history", {"first, in ms": round(1e3 * seconds[0], 2)}
+        start = time.process_time()
     meaning = "less than a step at 100 tokens a second"
-    return Result(name, 1e3 * statistics.mean(seconds[1:]), 10, "ms", None, meaning, details)
+    for name, own in ("A turn's first draft", seconds[:1]), ("A later draft", seconds[1:]):
+        yield Result(f"{name} on 128K", 1e3 * statistics.mean(own), 10, "ms", None, meaning)
 
 
 def run() -> Iterator[Result]:
@@ -90,4 +93,4 @@ def run() -> Iterator[Result]:
     turns = [turn for path in recorded.paths() for turn in recorded.turns(path, CONTEXT)]
     for name, (costs, target) in CURVES.items():
         yield modelled(f"Drafts on recorded sessions, {name}", turns, costs, target)
-    yield drafting_time(*max(turns, key=lambda turn: (len(turn.history), len(turn.reply))))
+    yield from drafting_time(*max(turns, key=lambda turn: (len(turn.history), len(turn.reply))))

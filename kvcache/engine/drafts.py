@@ -8,6 +8,7 @@ turn on a long history starts at once, and nothing is shared between requests.
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _LONGEST = 24  # A longer match says no more.
 _MOST_MATCHES = 48
@@ -60,8 +61,10 @@ class ContextDrafter:
     [4, 5]
     """
 
-    def __init__(self) -> None:
-        self._ids, self._n = np.zeros(0, np.int32), 0
+    def __init__(self, prompt: ArrayLike = ()) -> None:
+        """`prompt` is how the tokens start. An array is far quicker to copy than their list."""
+        self._ids = np.array(prompt, np.int32)
+        self._n = len(self._ids)
         self._rates = [[*map(Rate, row)] for row in _PRIOR]
         self._guessed: list[tuple[int, Rate]] = []
 

@@ -78,7 +78,7 @@ class Sequence:
             self.grid = min(_GRID, step_size)
             self.namespace = "seeded", self.grid, request.namespace
         elif request.n_draft and loaded.costs:
-            self.drafter = ContextDrafter()
+            self.drafter = ContextDrafter(request.ids)
         if request.images:
             self.images = ImagePrompt(loaded.drivers[0], request.tokens, request.images, self.grid)
         self.sampler = Sampler(request, limits.vocabulary, seed)

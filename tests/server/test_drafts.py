@@ -38,6 +38,7 @@ def together(engine, requests):
 def test_a_draft_follows_the_longest_match_and_then_the_majority():
     assert ContextDrafter().draft([7, 1, 2, 50, 8, 2, 60, 8, 2, 60, 7, 1, 2], 1).tokens == [50]
     assert ContextDrafter().draft([2, 50, 3, 2, 50, 4, 2, 60, 5, 2], 1).tokens == [50]
+    assert ContextDrafter([2, 50, 3]).draft([2, 50, 3, 2], 2).tokens == [50, 3]
     assert ContextDrafter().draft([1, 2, 3], 5) == ContextDrafter().draft([1], 5) == NOTHING
 
 
