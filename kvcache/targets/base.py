@@ -17,6 +17,11 @@ from .plan import Plan, Run
 Integers = list[int] | NDArray[np.int32]
 
 
+def integers_from(values: Integers) -> mx.array:
+    """Row by row, as kernels read them. MLX would keep a numpy array's order."""
+    return mx.array(values if isinstance(values, list) else np.ascontiguousarray(values), mx.int32)
+
+
 class Allocation:
     """One private buffer, [strips, slots, words], and the ticket that orders its launches."""
 
@@ -239,8 +244,8 @@ class Target(ABC):
         return Region(allocation, member, on_device)
 
     def upload(self, values: Integers) -> mx.array:
-        """A flat array for launches to read. It may be lazy."""
-        return mx.array(values, mx.int32)
+        """An array for launches to read. It may be lazy."""
+        return integers_from(values)
 
     def schedule(self, arrays: Sequence[mx.array]) -> None:
         """Start the work behind these tickets, so that any thread can take it from there."""

@@ -14,12 +14,12 @@ from weakref import WeakKeyDictionary
 
 import mlx.core as mx
 
-from .base import Allocation, Integers
+from .base import Allocation, Integers, integers_from
 from .uploads import FIXED_FIELDS, Uploads
 
 
 def _on_device(values: Integers) -> mx.array:
-    array = mx.array(values, mx.int32)
+    array = integers_from(values)
     return mx.maximum(array, array)  # A kernel's output lies in device memory.
 
 

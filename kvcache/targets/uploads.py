@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import mlx.core as mx
 
-from .base import Allocation, Integers, Scoring
+from .base import Allocation, Integers, Scoring, integers_from
 from .plan import Plan
 
 FIXED_FIELDS = 6
@@ -40,7 +40,7 @@ class Uploads:
     """For unified memory, where an array made on the host is already on the device."""
 
     def array(self, values: Integers) -> mx.array:
-        return mx.array(values, mx.int32)
+        return integers_from(values)
 
     def plan(self, allocation: Allocation, purpose: Hashable, fields: list[int]) -> mx.array:
         """The next of the plans that serve one purpose on an allocation."""

@@ -52,6 +52,21 @@ def test_nor_are_the_earlier_tokens_of_its_chunk_that_it_spoilt(tmp_path, shape)
         assert_finite_from(pool, [200] if shape == "global" else range(200, 301))
 
 
+@pytest.mark.parametrize(
+    "options", [{"window": [512, 512, 512, None]}, {"key_bits": 8, "value_bits": 4, "recent": 64}]
+)
+def test_the_check_reads_the_right_rows_where_layers_share_a_buffer(target, options):
+    pool = Pool(n_layers=4, n_kv_heads=2, head_dim=128, max_bytes="8MB", **options)
+    for layer, at in (0, 33), (1, 20), (2, 5), (3, 17), (None, 34):
+        pool.clear()
+        cache = pool.open()[0]
+        for own in range(4):
+            x = mx.ones((1, 2, 34, 128)) / (mx.arange(34)[:, None] != (at if own == layer else -1))
+            cache.append(own, x, x)
+        pool.release(cache, TOKENS[:34])
+        assert pool.lookup(TOKENS).n_reused == at
+
+
 @pytest.mark.parametrize("layer", range(4))
 @pytest.mark.parametrize("side", range(2))
 def test_one_element_in_any_layer_is_enough(monkeypatch, layer, side):

@@ -112,6 +112,9 @@ class Kernel:
         return list(outputs.values())
 
     def _run(self, compiled, views, outputs, options):
+        for name, view in views.items():
+            in_order = view.flags.c_contiguous or f"{name}_strides" in compiled.buffers
+            assert in_order, f"`{name}` is strided, and the kernel reads it as if it were not"
         buffers = {name: Buffer(view) for name, view in views.items()}
         # The stored array may be bound twice, and both names must then see the same memory.
         twice = [
