@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from queue import Empty, SimpleQueue
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from ..spec.retention import BLOCK_TOKENS
 from ..storage.block_pool import BlockPool
 from ..storage.hits import Stored
 from ..storage.rows import Ending
+from ..storage.tree import WIDTH
 from . import copies, file_format
 from .backlog import Backlog, Released, Write
 from .file_format import STATE, Hasher
@@ -316,7 +318,14 @@ class Writer:
         (size, serial), index = put, self._pool.index
         self.written_bytes += size
         with self._pool.lock:
-            held = [block for node, block in write.blocks if index.holds(node, block)]
+            # A file that ends within a block's tokens leaves the others to be written.
+            starts = count(write.first, BLOCK_TOKENS)
+            held = [
+                block
+                for (node, block), start in zip(write.blocks, starts, strict=False)
+                if index.holds(node, block)
+                and (write.checkpoint or start + len(node.tokens) // WIDTH <= write.stop)
+            ]
             index.saved |= {block: min(index.saved.get(block, serial), serial) for block in held}
         return True
 

@@ -94,6 +94,17 @@ def test_what_memory_could_reuse_before_an_orderly_exit_the_disk_can_after(tmp_p
     assert sum(before) > sum(map(len, prompts)) / 3
 
 
+@pytest.mark.parametrize("shape", ["global", "sliding"])
+@pytest.mark.parametrize("lengths", [(3, 300), (300, 3), (1, 10)])
+def test_an_exit_keeps_a_reply_that_ends_in_its_prompts_last_block(tmp_path, shape, lengths):
+    prompt, replies = text(0, 674), [text(seed, n) for seed, n in enumerate(lengths, 1)]
+    with new_pool(tmp_path, shape) as pool:
+        for reply in replies:
+            turn(pool, prompt, reply)
+    kept = [after_restart(tmp_path, prompt + reply, shape) for reply in replies]
+    assert kept == [674 + n for n in lengths]
+
+
 @every_kind
 def test_a_flush_keeps_both_of_two_prompts_that_differ_in_their_last_tokens(tmp_path, shape):
     first = text(0, 300)
