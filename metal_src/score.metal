@@ -78,8 +78,10 @@ result_of(const thread float* products, const threadgroup float* weights, int re
   UNROLL
   for (int i = 0; i < 2 * QUERY_TILES; i++) {
     const int tile = QUERY_TILES * result + i / 2;
-    const float weight = weights[8 * tile + 2 * tile_quad(lane) + i % 2];
-    sum = fma(max(products[4 * tile + 2 * token + i % 2], 0.0f), weight, sum);
+    const int column = 8 * tile + 2 * tile_quad(lane) + i % 2;
+    // A padded head has no weight, but zero times an infinite product is NaN.
+    const bool real = KV_HEADS == KV_PADDED_HEADS || column % KV_PADDED_HEADS < KV_HEADS;
+    sum = fma(max(real ? products[4 * tile + 2 * token + i % 2] : 0.0f, 0.0f), weights[column], sum);
   }
   sum += simd_shuffle_xor(sum, quad_bit(0));
   if constexpr (KV_PADDED_HEADS > 4) {

@@ -120,7 +120,7 @@ FAULTS = {
         None,
     ),
     "negative products count in a score": Fault(
-        "score.metal", "i % 2], 0.0f), weight", "i % 2], -99.0f), weight", None
+        "score.metal", " : 0.0f, 0.0f), weight", " : 0.0f, -99.0f), weight", None
     ),
     "a later round forgets the numbers": Fault(
         "select.metal", "ROUND] == 0;", "ROUND] >= 0;", None

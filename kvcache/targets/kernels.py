@@ -445,7 +445,8 @@ class KernelTarget(Target):
         older = Plan(_without_newest(codes.spec, n), rows, codes.table, codes.piece_tokens)
         older.launches, known["variant"] = known, variant.codes
         sweep = self.fused(regions[0], older, scoring, shape, False, sinks)
-        store = self.fused(regions[0], codes, None) if has_keys and not variant.encodes else None
+        apart = has_keys and not variant.encodes and any(row.count for row in rows)
+        store = self.fused(regions[0], codes, None) if apart else None
         sizes, launches = (sweep.sizes, store and store.sizes), known.get("both")
         if launches is None or launches.sizes != sizes:
             merge = self._variants.merge_with_recent(variant, shape, heads)

@@ -238,6 +238,13 @@ def test_a_pool_so_small_that_the_ring_goes_round(target):
         data.feed(cache, [n])
 
 
+def test_a_call_of_padding_alone(target):
+    cache = KVCache(n_layers=1, n_kv_heads=1, head_dim=32, key_bits=8, recent=4, batch_size=2)
+    x = mx.ones((2, 1, 20, 32))
+    cache.append(0, x, x)
+    assert not cache.attend(0, x, x, x, lengths=[0, 0]).any() and cache.offsets == [20, 20]
+
+
 def test_decoding_takes_two_launches(emulated):
     data = Sequences()
     cache = new_cache(**data.options)

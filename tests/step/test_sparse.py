@@ -233,6 +233,15 @@ def test_a_tournament_of_two_rounds_with_ties(kernels):
     assert chosen.flatten().tolist() == sorted(np.argsort(-scores, kind="stable")[:k])
 
 
+def test_an_infinite_score_wins_whatever_the_number_of_heads(target):
+    rows = mx.pad(1 / mx.abs(mx.arange(10.0) - 5)[None, None, :, None], [(0, 0)] * 3 + [(0, 31)])
+    cache = KVCache(**Sequences(FAMILIES["tokens"]).options)
+    cache.append_index(0, rows[:, :, :-1])
+    assert (
+        cache.choose(0, mx.ones((1, 3, 1, 32)), rows[:, :, -1:], 1, weights=mx.ones(1)).item() == 5
+    )
+
+
 def test_error_is_within_that_of_stock_attention(target):
     draw = iter(mx.random.split(mx.random.key(0), 3))
     queries, keys, values = (
