@@ -64,17 +64,21 @@ def _table(rows: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def _quality(rows: list[dict[str, Any]]) -> str:
-    headings = "Model", "Text", "Cache", "KL", "Same top token", "KL in the copy", "Copied right"
-    lines = [f"| {' | '.join(headings)} |", "|---" * len(headings) + "|"]
+def _quality(rows: list[dict[str, Any]], copying: bool) -> str:
+    """A row for each setting, and a column for each model and text."""
+    cells: dict[str, dict[str, str]] = {}
     for row in rows:
         if "copy" in row and not row["exact_history"]:
-            cache = re.sub(r"recent (\d+)", r"`recent=\1`", row["name"].removeprefix("kvcache "))
-            lines.append(
-                f"| {row['model'].removesuffix('-Instruct')} | {row['text']} | {cache} "
-                f"| {row['kl']:.5f} | {row['same_top_token']:.1%} "
-                f"| {row['copy']['kl']:.5f} | {row['copy']['right']:.1%} |"
-            )
+            name = re.sub(r"recent (\d+)", r"`recent=\1`", row["name"].removeprefix("kvcache "))
+            run = f"{row['model'].removesuffix('-Instruct')}, {row['text']}"
+            own = row["copy"] if copying else row
+            share = own["right" if copying else "same_top_token"]
+            cells.setdefault(name, {})[run] = f"{own['kl']:.5f}; {share:.1%}"
+    runs = sorted({run for own in cells.values() for run in own})
+    lines = [f"| Cache | {' | '.join(runs)} |", "|---" * (1 + len(runs)) + "|"]
+    for name, own in cells.items():
+        if copying or name != "float32":
+            lines.append(f"| {name} | {' | '.join(own.get(run, '') for run in runs)} |")
     return "\n".join(lines)
 
 
@@ -88,12 +92,15 @@ def _hardware(results: dict[str, Any]) -> str:
     return "\n".join(f"- {where}: {', '.join(names)}." for where, names in suites.items())
 
 
-def _filled(page: str, name: str, text: str) -> str:
-    head, start, rest = page.partition(f"<!-- {name} -->")
-    _, end, tail = rest.partition("<!-- end -->")
-    if not end:
-        sys.exit(f"The page has no <!-- {name} --> with an <!-- end --> after it.")
-    return f"{head}{start}\n\n{text}\n\n{end}{tail}"
+def _fill(path: Path, texts: dict[str, str]) -> None:
+    page = path.read_text(encoding="utf-8")
+    for name, text in texts.items():
+        head, start, rest = page.partition(f"<!-- {name} -->")
+        _, end, tail = rest.partition("<!-- end -->")
+        if not end:
+            sys.exit(f"{path} has no <!-- {name} --> with an <!-- end --> after it.")
+        page = f"{head}{start}\n\n{text}\n\n{end}{tail}"
+    path.write_text(page, encoding="utf-8")
 
 
 def main() -> None:
@@ -111,9 +118,8 @@ def main() -> None:
                 print(f"Left out {name}, which has no rows at real sizes.")
     results = {name: results[name] for name in SUITES if name in results}
     KEPT.write_text(json.dumps(results | {"quality": quality}, indent=1) + "\n")
-    manual = DOCS / "quantization.md"
-    filled = _filled(manual.read_text(encoding="utf-8"), "quality", _quality(quality))
-    manual.write_text(filled, encoding="utf-8")
+    tables = {"quality": _quality(quality, False), "copying": _quality(quality, True)}
+    _fill(DOCS / "quantization.md", tables)
 
     rows = {name: [Result(**row) for row in suite["rows"]] for name, suite in results.items()}
     texts = {"hardware": _hardware(results)}
@@ -130,10 +136,7 @@ def main() -> None:
             figure = draw(rows[name], results[name]["about"]["device"])
             figure.savefig(DOCS / f"{name}.png", dpi=110)
             texts[name] = f"![{figure.get_suptitle()}]({name}.png)"
-    page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    for name, text in texts.items():
-        page = _filled(page, name, text)
-    (DOCS / "benchmarks.md").write_text(page, encoding="utf-8")
+    _fill(DOCS / "benchmarks.md", texts)
     print(f"Wrote {KEPT}, and the pages and plots in {DOCS}.")
 
 

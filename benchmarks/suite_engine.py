@@ -302,14 +302,15 @@ def longest_gap(name: str, server: Any, stored: list[int]) -> Iterator[Result]:
         generation.cancel()
     times = np.array([at for at, _ in until(events.Finished, heard) if arrived < at])
     details = {"from_disk": started.n_from_disk, "restore_s": opened - began, "step_ms": step}
-    rows = {
-        f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}": opened,
-        "The same, until the restored request has had its pass and is stored again": ended + 0.5,
-    }
-    for row, end in rows.items():
+    rows = [
+        (f"A stream's longest gap beside a restore of 32K and 32 waiting, {name}", opened, 1),
+        ("The same, until the restored request has had its pass and is stored", ended + 0.5, None),
+    ]
+    for row, end, target in rows:
         gaps = np.diff(times[times < end]) * 1e3
         more = {"longest": np.sort(gaps)[-5:].round(1).tolist(), "median": np.median(gaps)}
-        yield Result(row, max(gaps), 3 * step, "ms", 1, "within three of its steps", details | more)
+        meaning = "within three of its steps"
+        yield Result(row, max(gaps), 3 * step, "ms", target, meaning, details | more)
 
 
 def with_drafts(name: str, more: bool) -> Iterator[Result | None]:
