@@ -1,4 +1,4 @@
-"""The disk tier of a pool. docs/disk.md describes it, and docs/file-format.md its files.
+"""The disk tier of a pool. docs/pool.md describes it, and docs/file-format.md its files.
 
 tier         setting up, flushing, clearing and closing
 prefetch     getting a prompt ready, on the caller's thread or on others
