@@ -5,7 +5,7 @@ eviction goes by too. A prompt's whole spans of global rows never change, so the
 and so is all of a shared start. The rest is soon outdated by the next turn, so it
 waits until the conversation has been idle, or is about to be evicted, or the pool is flushed.
 
-Nothing here holds a block. Each file's blocks are checked at the moment they are copied.
+Nothing here holds a block. So each is known by its tag, and checked at the moment it is copied.
 """
 
 import time
@@ -44,6 +44,7 @@ class Write:
     role: Role
     urgent: bool
     blocks: list[tuple[Node, int]]
+    """Each one's node and tag."""
     checkpoint: Checkpoint | None = None
     copy: Copy | None = None
 
@@ -56,7 +57,7 @@ class Released:
         self.stored, self.planned = stored, planned
         """Both as they were at the release, with the files that the disk had already."""
         self.owed = dict.fromkeys(planned)
-        self.write_of = {block: write for write in planned for _, block in write.blocks}
+        self.write_of = {tag: write for write in planned for _, tag in write.blocks}
         ending = stored.line[-1].ending
         self.ending = ending if ending and ending.offset == stored.n_matched else None
         self.landmarks = Landmarks()
@@ -153,7 +154,7 @@ class Backlog:
                 first % most and writes and (writes[-1].stop, writes[-1].role) == (first, role)
             ):
                 writes.append(Write(kind, first, first, role, first < settled, []))
-            writes[-1].blocks.append((node, node.blocks[kind]))
+            writes[-1].blocks.append((node, self._pool.blocks.tag(node.blocks[kind])))
             writes[-1].stop = reach
         return writes
 
@@ -195,7 +196,8 @@ class Backlog:
     def _needing(self, blocks: set[int]) -> Iterator[tuple[Released, Write]]:
         """The files that would be lost with these blocks, though a next turn needs them."""
         priority, saved = self._pool.blocks.priority, self._pool.index.saved
-        needed = {b for b in blocks if priority.item(b) >= Priority.NEEDED and b not in saved}
+        tag = self._pool.blocks.tag
+        needed = {tag(b) for b in blocks if priority.item(b) >= Priority.NEEDED and b not in saved}
         for released in self.released if needed else ():
             for write in {released.write_of[b] for b in released.write_of.keys() & needed}:
                 if write in released.owed and not write.copy:
@@ -220,7 +222,7 @@ class Backlog:
         """Copy out what is about to be evicted, if it fits. Returns whether anything needed it."""
         hurried = self.hurry({block})
         for released in hurried:
-            write = released.write_of[block]
+            write = released.write_of[self._pool.blocks.tag(block)]
             if not self.can_rescue([write]):
                 self.n_lost += 1
             elif copy := self.copy(released, write):
@@ -233,7 +235,7 @@ class Backlog:
         index, arenas = self._pool.index, self._pool.arenas
         if state := write.checkpoint:
             node = write.blocks[0][0]
-            held = state in node.checkpoints.values() and index.holds(node, state.block)
+            held = state in node.checkpoints.values() and index.holds(node, state.tag)
             return copies.state_out(arenas, state.block, state.arrays) if held else None
         if not all(index.holds(*pair) for pair in write.blocks):
             # A longer sequence may have replaced the last node.
@@ -243,10 +245,10 @@ class Backlog:
             if not left or left[0].first != write.first:
                 return None
             write.blocks, write.stop = left[0].blocks, left[0].stop
-        blocks = [block for _, block in write.blocks]
+        blocks = [self._pool.blocks.tagged(tag) for _, tag in write.blocks]
         return copies.rows_out(arenas, write.kind, blocks, write.stop - write.first)
 
 
 def _state(node: Node, checkpoint: Checkpoint, role: Role) -> Write:
     offset = checkpoint.offset
-    return Write(STATE, offset, offset, role, False, [(node, checkpoint.block)], checkpoint)
+    return Write(STATE, offset, offset, role, False, [(node, checkpoint.tag)], checkpoint)

@@ -210,7 +210,7 @@ class Restoration:
         if entry.kind == STATE:
             self._state.tables[0].put(made := {0: blocks.allocate(size, BYTES)})
             arenas.copy_in(made[0], data)
-            tag, specs = blocks.tags(np.array([made[0]])).item(), head.label.arrays
+            tag, specs = blocks.tag(made[0]), head.label.arrays
             self._checkpoint = Checkpoint(self.offset, tag, copies.specs_from_json(specs))
         else:
             made = {number: blocks.allocate(size, entry.kind) for number in numbers}

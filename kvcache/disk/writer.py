@@ -214,8 +214,8 @@ class Writer:
 
         A file that is older than a block's own has its tokens from another computation.
         """
-        for place, (_, block) in enumerate(write.blocks):
-            number = write.first // BLOCK_TOKENS + place
+        for place, (_, tag) in enumerate(write.blocks):
+            number, block = write.first // BLOCK_TOKENS + place, self._pool.blocks.tagged(tag)
             reach, entry = files.best(write.kind, number)
             if write.checkpoint:
                 reach, entry = write.stop, files.checkpoints.get(write.stop)
@@ -321,9 +321,9 @@ class Writer:
             # A file that ends within a block's tokens leaves the others to be written.
             starts = count(write.first, BLOCK_TOKENS)
             held = [
-                block
-                for (node, block), start in zip(write.blocks, starts, strict=False)
-                if index.holds(node, block)
+                self._pool.blocks.tagged(tag)
+                for (node, tag), start in zip(write.blocks, starts, strict=False)
+                if index.holds(node, tag)
                 and (write.checkpoint or start + len(node.tokens) // WIDTH <= write.stop)
             ]
             index.saved |= {block: min(index.saved.get(block, serial), serial) for block in held}

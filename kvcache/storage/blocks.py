@@ -200,8 +200,16 @@ class BlockAllocator:
                 self._deallocate(block)
 
     def tags(self, blocks: Blocks) -> Blocks:
-        """Names for blocks that stop matching once the block is evicted."""
+        """Names for blocks that stop matching once the block is evicted or freed."""
         return np.where(blocks == NONE, NONE, self._generation[blocks] << 32 | blocks)
+
+    def tag(self, block: int) -> int:
+        """tags(), for one block."""
+        return self._generation.item(block) << 32 | block
+
+    def tagged(self, tag: int) -> int:
+        """untag(), for one block."""
+        return block if self.tag(block := tag & 0xFFFFFFFF) == tag else NONE
 
     def untag(self, tags: Blocks) -> Blocks:
         """The tagged blocks, with NONE for each one that is gone."""

@@ -36,9 +36,12 @@ class PrefixIndex:
         root = self._roots.get(key) or Node(b"", [], None, key)
         return Stored(self.retentions, self.recurrent, text, *walk(root, text))
 
-    def holds(self, node: Node, block: int) -> bool:
-        """Whether a node that was found earlier is still in a tree, with this block."""
-        return node in self._holders.get(block, ())
+    def holds(self, node: Node, tag: int) -> bool:
+        """Whether a node that was found earlier is still in a tree, with the block that it had.
+
+        A number alone would not tell: it may have come back to the node as another kind of block.
+        """
+        return node in self._holders.get(self.allocator.tagged(tag), ())
 
     def has_checked(self, block: int) -> bool:
         """Whether all of a block is in a tree, and so is known to be finite."""

@@ -4,7 +4,17 @@ import threading
 
 import mlx.core as mx
 import pytest
-from disk_support import after_restart, feed, new_pool, reused, state_after, store, text, turn
+from disk_support import (
+    after_restart,
+    feed,
+    new_pool,
+    reused,
+    settle,
+    state_after,
+    store,
+    text,
+    turn,
+)
 from support import assert_no_page_is_lost
 
 from kvcache import KVCacheError, Pool
@@ -149,6 +159,18 @@ def test_so_is_either_side_of_a_quantized_row(tmp_path, bits, side):
         pool.release(cache, TOKENS[:280])
     with new_pool(tmp_path, **options) as pool:
         assert_finite_from(pool, [270])
+
+
+def test_a_file_that_waits_takes_no_block_whose_number_has_a_new_use(tmp_path):
+    """A repeat replaces the rows that the first file was to have, and frees their blocks."""
+    shape = {"window": [40, None], "checkpoints": True}
+    first = list(range(100))
+    turns = [(first, [1000] * 30), (first, [1001]), (first + [502] * 620, [1002] * 30)]
+    with new_pool(tmp_path, max_bytes=2**23, **shape) as pool:
+        for prompt, reply in turns:
+            turn(pool, prompt, reply)
+            settle(pool)
+    assert [after_restart(tmp_path, a + b, **shape) for a, b in turns] == [130, 101, 750]
 
 
 class FailingDevice:
