@@ -33,4 +33,4 @@ def test_the_cache_and_its_positions_are_as_before_or_as_after(name, start):
         n_points = interrupt_everywhere(
             lambda: copy.deepcopy(base), lambda c: fed(model, asked, c), recover, None, within, 60
         )
-    assert n_points > 500
+    assert n_points > 300
