@@ -234,8 +234,7 @@ class Backlog:
         """As much of a file's start as the pool still has, which the write is cut down to."""
         index, arenas = self._pool.index, self._pool.arenas
         if state := write.checkpoint:
-            node = write.blocks[0][0]
-            held = state in node.checkpoints.values() and index.holds(node, state.tag)
+            held = index.holds(*write.blocks[0])
             return copies.state_out(arenas, state.block, state.arrays) if held else None
         if not all(index.holds(*pair) for pair in write.blocks):
             # A longer sequence may have replaced the last node.

@@ -14,13 +14,20 @@ from .cache import ModelCache
 from .forward import Pass
 from .probe import describe
 from .recurrent.history import State
-from .recurrent.modules import Arguments, Arrays, RecurrentModule, has_tokens, replayed, running
+from .recurrent.modules import (
+    MOST_PADDED,
+    Arguments,
+    Arrays,
+    RecurrentModule,
+    has_tokens,
+    replayed,
+    running,
+)
 from .recurrent.passes import RecurrentPass
 from .state_probe import gap, rounding
 
 Forward = Callable[[mx.array, Any], mx.array]
 """Calls the model on some tokens, with layers that are views of the second argument."""
-_MOST_REPLAYED = 32
 _serials = itertools.count()
 
 
@@ -66,10 +73,9 @@ class CapturedModel:
 
     def replay(self, given: list[Arguments], before: Arrays, lengths: mx.array | None) -> Arrays:
         """A trace for one row's few tokens, or for a padded batch. Other shapes are too many."""
-        values, padded = [x for named in given for x in named.values()], lengths is not None
-        if all(
-            has_tokens(x) and (padded or (len(x) == 1 and x.shape[1] < _MOST_REPLAYED))
-            for x in values
+        values = [x for named in given for x in named.values()]
+        if all(has_tokens(x) and x.shape[1] <= MOST_PADDED for x in values) and (
+            lengths is not None or all(len(x) == 1 for x in values)
         ):
             with suppress(ValueError):  # A module that reads its lengths cannot be traced.
                 return self._replayed(self._serial, given, before, lengths)

@@ -19,6 +19,7 @@ from kvcache import CacheOverflowError, RollbackError, Step
 from kvcache.lm import PromptCache, attach, detach
 from kvcache.lm.hooks import attachment_of
 from kvcache.lm.layers import model_caches_in
+from kvcache.model.capture import CapturedModel
 
 _FOLDER = Path(stock.__file__).parent
 RECURRENT = sorted(p.stem for p in _FOLDER.glob("*.py") if "ArraysCache(size" in p.read_text())
@@ -155,6 +156,24 @@ def test_rows_are_replayed_apart_where_padding_changes_a_state():
     batch = merged([fed(model, PROMPT[:4]) for _ in range(2)])
     model(mx.array([PROMPT[4:8]] * 2), cache=batch)
     assert replays_of(batch, [1, 2]) == [(1, 3), (1, 2)]
+    detach(model)
+
+
+class Reading(lfm2.ShortConv):
+    def __call__(self, x, mask=None, cache=None):
+        assert mask is None or mask.any().item()
+        return super().__call__(x, mask, cache)
+
+
+def test_a_padded_replay_that_cannot_be_traced_runs_plainly():
+    model = small("lfm2")
+    object.__setattr__(model.layers[0].conv, "__class__", Reading)
+    attach(model, target="ops")
+    (cache,) = model_caches_in(fed(model, PROMPT[:4]))
+    captured = CapturedModel(None, cache.runner.setup.recurrence.modules)
+    span = cache.state.histories[0][0]
+    (got,) = captured.replay(span.fed[0].arguments, span.arrays, mx.array([3]))
+    assert distance(got, fed(model, PROMPT[:3])[0].cache[0]) < 1e-5
     detach(model)
 
 

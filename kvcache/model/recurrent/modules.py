@@ -26,7 +26,7 @@ Replay = Callable[[list[Arguments], Arrays, mx.array | None], Arrays]
 The last argument, if any, is how many of each row's tokens count.
 """
 MOST_PADDED = 32
-"""The longest call that is replayed with padding."""
+"""The longest call that is replayed with padding, or as a trace."""
 
 
 class _Running(threading.local):
